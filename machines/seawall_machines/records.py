@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -41,6 +42,19 @@ class Usage(Struct, frozen=True, gc=False):
             self.estimated or other.estimated,
             cost,
         )
+
+
+class Itemised(Usage, frozen=True, gc=False):
+    """Usage whose price takes more than its counts. Callers see only the `plain` part."""
+
+    units: tuple[tuple[str, float], ...] = ()  # how many of each that `money.prices` lists
+    service_tier: str = ""  # unless it is the standard one
+    passes: tuple[tuple[str, Usage], ...] = ()  # each run of a model, by its name if it has one
+    surcharge: float = 1.0
+
+
+def plain(usage: Usage) -> Usage:
+    return usage if type(usage) is Usage else Usage(*astuple(usage)[: len(Usage.__struct_fields__)])
 
 
 class Allowance(Struct, frozen=True, gc=False):

@@ -17,7 +17,7 @@ from seawall_machines.failures.classify import error_from_response, readable
 from seawall_machines.failures.errors import AgentError, error_for
 from seawall_machines.records import Usage
 
-from .codec import LARGEST_COUNT, UNREADABLE, decode
+from .codec import UNREADABLE, decode
 from .conversation import STATE, Delta, Reply, ToolCall, ToolCallDelta, function_call
 
 # Every API's words are read, since gateways pass on those of the model behind them.
@@ -224,10 +224,3 @@ def _marked(delta: Delta, mark: Callable[[bytes], bytes]) -> Delta:
 
 def _custom_call(id: str, name: str, input: str) -> dict[str, Any]:
     return {"id": id, "type": "custom", "custom": {"name": name, "input": input}}
-
-
-def usage_of(*counts: int) -> Usage:
-    """A provider's counts, in the order of `Usage`. One that cannot be true is taken as untold."""
-    if min(counts) < 0 or max(counts) > LARGEST_COUNT:
-        counts = tuple(each if 0 <= each <= LARGEST_COUNT else 0 for each in counts)
-    return Usage(*counts)  # type: ignore[arg-type]

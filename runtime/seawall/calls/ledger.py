@@ -10,7 +10,7 @@ from seawall_machines.config import Price
 from seawall_machines.failures.billing import may_be_billed, with_prompt
 from seawall_machines.failures.errors import AgentError, Attempt, Outcome
 from seawall_machines.money.prices import priced
-from seawall_machines.records import Usage
+from seawall_machines.records import Usage, plain
 from seawall_machines.routing.plan import Plan
 from seawall_machines.routing.routes import Replica
 from seawall_machines.ticket import Ending
@@ -99,6 +99,7 @@ class Ledger:
         endpoint, plan, supervisor = lease.actor.state, self.plan, self.supervisor
         now = supervisor.timers.now()
         lease.unheard = supervisor.timers.unheard(lease.sent_at, now)
+        usage = plain(usage)
         sent, price = lease.prepared, endpoint.config.price
         # An answer whose size nobody has told has no known cost.
         if type(price) is Price and (outcome != "success" or usage.total_tokens):

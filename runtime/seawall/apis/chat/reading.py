@@ -7,11 +7,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from seawall_machines.records import Usage
-
-from ..codec import UNREADABLE, decode, encode
+from ..codec import UNREADABLE, Json, decode, encode
 from ..conversation import Delta, ToolCallDelta
-from ..turn import Call, Source, Turn, usage_of
+from ..turn import Call, Source, Turn
+from ..usage import read_usage
 from .tags import ThinkTags
 
 
@@ -51,21 +50,12 @@ class _Choice(Struct, gc=False):
     delta: _Message | None = None
     message: _Message | None = None
     finish_reason: str | None = None
+    usage: Json | None = None  # where Kimi's streams have it
     error: Any = None
 
 
-class _Details(Struct, gc=False):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
-
-
-class _Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    total_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
+class _Groq(Struct, gc=False):
+    usage: Json | None = None
 
 
 class _Status(Struct, gc=False):
@@ -74,7 +64,9 @@ class _Status(Struct, gc=False):
 
 class _Completion(Struct, gc=False):
     choices: list[_Choice] | None = None
-    usage: _Usage | None = None
+    usage: Json | None = None
+    service_tier: Any = None
+    x_groq: _Groq | None = None
     error: Any = None
     message: Any = None  # this and `detail` are errors that have no envelope
     detail: Any = None
@@ -82,7 +74,6 @@ class _Completion(Struct, gc=False):
 
 
 _EMPTY = _Message()
-_NO_DETAILS = _Details()
 _EMPTY_ARGUMENTS = re.compile(rb'("arguments"\s*:\s*)(?:"\{\}"|\{\s*\})')
 
 
@@ -113,14 +104,18 @@ class ChatTurn(Turn):
         self._take(self.parse(body), body, whole=True)
 
     def take_cost(self, failed: _Completion) -> int:
-        self.usage = _usage(failed.usage) if failed.usage else self.usage
+        self._count(failed.usage, failed)
         said = (each.delta or each.message or _EMPTY for each in failed.choices or ())
         parts = (m.content or m.tool_calls or m.reasoning_content or m.reasoning for m in said)
         return sum(len(encode(part)) for part in parts if part)
 
+    def _count(self, stated: Json | None, completion: _Completion) -> None:
+        if stated:
+            self.usage = read_usage(stated, completion.service_tier)
+
     def _take(self, completion: _Completion, data: bytes, whole: bool) -> None:
-        if completion.usage:
-            self.usage = _usage(completion.usage)
+        if stated := completion.usage or (completion.x_groq and completion.x_groq.usage):
+            self._count(stated, completion)
         choices = completion.choices or ()
         if not choices and _is_error(completion):
             raise self.reported(data)
@@ -136,6 +131,8 @@ class ChatTurn(Turn):
             else:
                 first = message
             if choice.finish_reason:
+                if not stated:
+                    self._count(choice.usage, completion)
                 self.stop(choice.finish_reason, message is first and not index)
                 self._unfinished.discard(index)
                 self.finished = not self._unfinished
@@ -274,16 +271,3 @@ def _is_error(completion: _Completion) -> bool:
 
 def _joined(parts: str | list[_Part] | None) -> str:
     return parts if isinstance(parts, str) else "".join(part.text or "" for part in parts or ())
-
-
-def _usage(usage: _Usage) -> Usage:
-    prompt, output = usage.prompt_tokens or 0, usage.completion_tokens or 0
-    rest = (usage.total_tokens or 0) - prompt  # Gemini and xAI count reasoning in the total alone
-    cache = usage.prompt_tokens_details or _NO_DETAILS
-    return usage_of(
-        prompt,
-        rest if rest > output else output,
-        cache.cached_tokens or 0,
-        (usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
-        cache.cache_write_tokens or 0,
-    )

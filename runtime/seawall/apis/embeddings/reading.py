@@ -7,9 +7,11 @@ import msgspec
 from msgspec import Struct
 
 from seawall_machines.failures.errors import AgentError
+from seawall_machines.records import Usage
 
-from ..codec import UNREADABLE
-from ..turn import Turn, usage_of
+from ..codec import UNREADABLE, Json
+from ..turn import Turn
+from ..usage import read_usage
 from .vectors import Vector
 
 
@@ -18,14 +20,9 @@ class _Item(Struct, gc=False):
     index: int | None = None
 
 
-class _Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    total_tokens: int | None = None
-
-
 class _Answer(Struct, gc=False):
     data: list[_Item] | None = None
-    usage: _Usage | None = None
+    usage: Json | None = None
 
 
 _decoder = msgspec.json.Decoder(_Answer)
@@ -40,8 +37,9 @@ class EmbeddingsTurn(Turn):
             answer = _decoder.decode(body)
         except UNREADABLE as error:
             raise self.failure(f"the reply is cut short or is not embeddings: {error}") from None
-        if tokens := answer.usage and (answer.usage.prompt_tokens or answer.usage.total_tokens):
-            self.usage = usage_of(tokens)
+        if answer.usage:
+            usage = read_usage(answer.usage)
+            self.usage = Usage(usage.input_tokens or usage.total_tokens, cost=usage.cost)
         if (items := answer.data) is None:
             raise self.reported(body)
         if len(items) != count:

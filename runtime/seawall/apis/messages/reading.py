@@ -5,21 +5,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ..codec import UNREADABLE, decode, encode
+from ..codec import UNREADABLE, Json, decode, encode
 from ..conversation import Delta, ToolCallDelta
-from ..turn import Call, Source, Turn, usage_of
+from ..turn import Call, Source, Turn
+from ..usage import read_usage
 
-
-class _Details(Struct, gc=False):
-    thinking_tokens: int | None = None
-
-
-class _Usage(Struct, gc=False):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
-    output_tokens_details: _Details | None = None
+_PROMPT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
 
 class _Change(Struct, gc=False):
@@ -40,7 +31,7 @@ class _Event(Struct, gc=False):
     message: "_Event | None" = None
     content: list[dict[str, Any]] | None = None
     stop_reason: str | None = None
-    usage: _Usage | None = None
+    usage: Json | None = None
     error: Any = None
 
 
@@ -53,11 +44,10 @@ class _Block(Struct):
 class MessagesTurn(Turn):
     decoder = msgspec.json.Decoder(_Event, strict=False)
 
-    _uncached = _cache_writes = 0
-
     def __init__(self, source: Source, headers: dict[str, str], every_event: bool = False) -> None:
         super().__init__(source, headers, every_event)
         self._blocks: dict[int, _Block] = {}
+        self._stated: Json = {}
 
     def take_whole(self, body: bytes) -> None:
         message: _Event = self.parse(body)
@@ -131,20 +121,14 @@ class MessagesTurn(Turn):
             self.stop(reason)
             self.finished = True
 
-    def _count(self, usage: _Usage | None) -> None:
+    def _count(self, usage: Json | None) -> None:
         """Counts are cumulative, and an event may leave out those that have not changed."""
         if usage:
-            self._uncached = usage.input_tokens or self._uncached
-            self._cache_writes = usage.cache_creation_input_tokens or self._cache_writes
-            cached = usage.cache_read_input_tokens or self.usage.cached_tokens
-            details = usage.output_tokens_details
-            self.usage = usage_of(
-                self._uncached + self._cache_writes + cached,
-                usage.output_tokens or self.usage.output_tokens,
-                cached,
-                (details.thinking_tokens if details else 0) or self.usage.reasoning_tokens,
-                self._cache_writes,
-            )
+            if self._stated:  # some gateways write a zero for a count that they leave out
+                has_prompt = any(map(usage.get, _PROMPT))
+                news = {k: v for k, v in usage.items() if v or (has_prompt and v is not None)}
+                usage = self._stated | news
+            self._stated, self.usage = usage, read_usage(usage)
 
     def state(self) -> dict[str, Any]:
         # Other servers send thinking with no signature, which Anthropic would refuse next turn.

@@ -9,22 +9,12 @@ from msgspec import Struct
 
 from ..codec import Json, encode
 from ..conversation import Delta, ToolCallDelta
-from ..turn import Call, Source, Turn, usage_of
+from ..turn import Call, Source, Turn
+from ..usage import read_usage
 
 
 class _Details(Struct, gc=False):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
     reason: str | None = None
-
-
-class _Usage(Struct, gc=False):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    total_tokens: int | None = None
-    input_tokens_details: _Details | None = None
-    output_tokens_details: _Details | None = None
 
 
 class _Event(Struct, gc=False):
@@ -40,7 +30,8 @@ class _Event(Struct, gc=False):
     output: list[Json] | None = None
     incomplete_details: _Details | None = None
     max_output_tokens: int | msgspec.UnsetType | None = msgspec.UNSET
-    usage: _Usage | None = None
+    usage: Json | None = None
+    service_tier: Any = None
     error: Any = None
 
 
@@ -75,7 +66,7 @@ class ResponsesTurn(Turn):
 
     def take_cost(self, failed: _Event) -> int:
         response = failed.response or failed
-        self._count(response.usage)
+        self._count(response)
         return len(encode(response.output)) if response.output else 0
 
     def take_event(self, data: bytes) -> None:
@@ -175,7 +166,7 @@ class ResponsesTurn(Turn):
         return (ToolCallDelta(call.index, "", "", rest),) if rest else ()
 
     def _finish(self, response: _Event, status: Any, data: bytes) -> None:
-        self._count(response.usage)
+        self._count(response)
         if response.error:  # only the error is passed on, or the model's words might be classified
             raise self.reported(data, words=json.dumps({"error": response.error}).encode())
         if status in ("failed", "cancelled"):
@@ -202,16 +193,14 @@ class ResponsesTurn(Turn):
         limit = _DIGITS.match(self.sent, place + len(_LIMIT)) if place >= 0 else None
         return bool(limit and self.usage.output_tokens == int(limit[0]))
 
-    def _count(self, usage: _Usage | None) -> None:
-        if usage:
-            prompt, details = usage.input_tokens or 0, usage.input_tokens_details or _NO_DETAILS
-            self.usage = usage_of(
-                prompt,
-                max(usage.output_tokens or 0, (usage.total_tokens or 0) - prompt),
-                details.cached_tokens or 0,
-                (usage.output_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
-                details.cache_write_tokens or 0,
-            )
+    def _count(self, response: _Event) -> None:
+        if response.usage:
+            items = [
+                each
+                for each in self._output or response.output or ()
+                if each.get("type") != "message"
+            ]
+            self.usage = read_usage(response.usage, response.service_tier, items)
 
     def state(self) -> Json:
         output = self._output
