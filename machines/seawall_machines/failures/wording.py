@@ -3,7 +3,9 @@
 A pattern is a regular expression over whole words, blind to case, digits, punctuation and a plural
 s, so `rate limit` stands for `RateLimitReached` and `rate_limit_error` too. `throttl*` is any word
 that starts so, `~3` is up to three other words of the same sentence, `!retry` is not after that
-word, and `not` is also `n't` and `cannot`. Each Chinese character is a word.
+word, and `not` is also `n't` and `cannot`. Each Chinese character is a word. A capital may
+start a word, so `o auth` is `OAuth` and `oauth`. Each alternative needs a sample in the tests'
+`phrases.txt`.
 """
 
 import re
@@ -20,7 +22,7 @@ class Rule(NamedTuple):
 _SPENT = "(exhausted|depleted|exceeded|reached|used up|ran out|run out|expired)"
 _OVER = "(exceed*|too (long|large|big|many|high)|(longer|larger|greater|more) than|over the)"
 _CAPPED = f"({_OVER}|less than|at most|above|(max|maximum) (allowed|value)|range|between)"
-_KEY = "(api key|(access|api|security|auth|authentication|bearer|oauth|session) token|credential)"
+_KEY = "(api key|(access|api|security|auth|authentication|bearer|o auth|session) token|credential)"
 _HOLDER = "(account|organi(z|s)ation|org|project|workspace|team|subscription|tenant)"
 _FEATURE = """(image|vision|audio|video|pdf|multi modal|tool|function call*|streaming|thinking
     | reasoning|json|response format|structured output|system (message|role|prompt)|logprob)"""
@@ -82,7 +84,7 @@ RULES = (
         | quota (is)? not enough | exceeded current quota | no resource package
         | payment (method)? (is)? (required|failed|declined) | (no|invalid) payment
         | account (is)? (not active|inactive) ~4 billing | from quota was rejected | past due
-        | awaiting_budget | arrear* | good standing
+        | unpaid | arrear* | good standing
         | (account|payment|bill|invoice|balance) (is|are)? overdue
         | overdue (account|payment|bill|balance) | spend* (limit|cap)
         | billing (not|reached|error|hard|limit|issue|disabled|to be enabled)
@@ -94,7 +96,7 @@ RULES = (
     LONG_ALLOWANCE,
     Rule("request_too_large", """
         (request|payload|entity|body|image|file|pdf) (size|is|was)? too (large|big)
-        | exceed* ~5 (mb|mib|byte|megabyte) | (payload|body|message|image|file) size ~3 exceed*
+        | exceed* ~5 (mb|mi b|byte|megabyte) | (payload|body|message|image|file) size ~3 exceed*
         | request exceeds the maximum size | request ~2 larger than ~3 (per min*|tpm)""", True),
     Rule("forbidden", f"""(plan|subscription|tier) ~2 not ~1 (include|support|allow|cover)
         | model ~4 require ~3 (subscription|plan)
