@@ -13,6 +13,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
 from seawall import Usage
 from seawall.lab import Answer, Fail, Hang, Provider
+from tests.apis.canned import completion, endpoint, message, text
 from tests.cli.commands import finish
 from tests.support import outcome, read, running, together
 
@@ -108,6 +109,23 @@ async def test_tokens_written_to_the_cache_are_counted(otel):
     assert (point.value, point.attributes["gen_ai.provider.name"]) == (7, "anthropic")
     counts = {span.attributes.get("gen_ai.usage.cache_write.input_tokens") for span in otel.spans()}
     assert counts == {7, None}
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"base_url": "https://bedrock-runtime.us-east-1.amazonaws.com"}, "aws.bedrock"),
+        ({"base_url": "https://bedrock-mantle.us-east-1.api.aws/anthropic"}, "aws.bedrock"),
+        ({"base_url": "https://mine.openai.azure.com"}, "azure.ai.openai"),
+        ({"base_url": "https://a/v1/projects/p/locations/l", "cloud": "vertex"}, "gcp.vertex_ai"),
+    ],
+)
+async def test_a_clouds_endpoint_goes_by_the_cloud(otel, monkeypatch, settings, name):
+    monkeypatch.setenv("CLOUD_KEY", "made-up-key")
+    answer = completion() | message(text("ok"))
+    async with endpoint(answer, api_key_env="CLOUD_KEY", **settings) as (runtime, _):
+        await runtime.generate("Hi")
+    assert {span.attributes.get("gen_ai.provider.name") for span in otel.spans()} == {name, None}
 
 
 async def test_embeddings_are_an_operation_of_their_own(virtual_time, otel):

@@ -22,6 +22,7 @@ from seawall_machines.config import Config, EndpointConfig
 from seawall_machines.failures.errors import Attempt
 from seawall_machines.records import Usage
 
+from ..clouds.addresses import cloud_of
 from ..providers.profiles import profile_for
 from .events import CallEnded, Event
 
@@ -34,8 +35,10 @@ Attributes = dict[str, Any]
 _SECONDS = [0.01 * 2**power for power in range(18)]
 _TOKENS = [4**power for power in range(14)]
 _OPERATIONS = {"generate": "chat", "stream": "chat", "embed": "embeddings", "call": "call"}
-# The conventions' names for providers, where they are not those of the profiles.
+# The conventions' names for providers, where they are not those of the clouds and the profiles.
 _PROVIDERS = {"gemini": "gcp.gemini", "mistral": "mistral_ai", "xai": "x_ai"}
+_PROVIDERS |= {"vertex": "gcp.vertex_ai", "azure": "azure.ai.openai"}
+_PROVIDERS |= {"bedrock": "aws.bedrock", "bedrock-mantle": "aws.bedrock"}
 _COUNTS: dict[str, Callable[[Usage], int]] = {
     "input_tokens": lambda usage: usage.input_tokens,
     "output_tokens": lambda usage: usage.output_tokens,
@@ -95,7 +98,8 @@ class Telemetry:
 
 def _provider_name(config: EndpointConfig, dialect: str) -> str:
     """An unknown host goes by the maker of the API that it speaks."""
-    name = profile_for(config).name or ("anthropic" if dialect == "anthropic" else "openai")
+    maker = "anthropic" if dialect == "anthropic" else "openai"
+    name = cloud_of(config) or profile_for(config).name or maker
     return _PROVIDERS.get(name, name)
 
 
