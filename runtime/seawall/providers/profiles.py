@@ -23,6 +23,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     output_limit_field: str | None = None  # by default, the caller's name for it is kept
     characters_a_token: float = CHARACTERS_A_TOKEN  # estimates output that was never counted
     thinks_in_tags: bool = False  # a chat answer may open with its reasoning, in <think> tags
+    embedding_format: str = "base64"  # the `encoding_format` of its packed vectors
     # What it refuses whatever the model, by the names in `FIXES`. The rest is learned.
     fixes: Sequence[str] = ()
 
@@ -99,6 +100,7 @@ PROFILES = [
         base_url="https://api.groq.com/openai/v1",
     ),
     Profile(hosts=("openrouter.ai",), name="openrouter", base_url="https://openrouter.ai/api/v1"),
+    Profile(hosts=("api.perplexity.ai",), embedding_format="base64_int8"),
     Profile(
         hosts=("dashscope*.aliyuncs.com",),
         fixes=("system_role",),
