@@ -13,11 +13,12 @@ from ..apis.codec import Json, encode
 from ..apis.conversation import ChatRequest
 from ..apis.embeddings import PATH
 from ..apis.embeddings.inputs import Text
-from ..apis.embeddings.reading import EmbeddingsTurn
+from ..apis.embeddings.reading import FLOAT32, EmbeddingsTurn
 from ..apis.reader import Body, error_body
 from ..http.exchange import Exchange
 from ..http.post import fields_of
 from .client import ApiClient, OnHeaders
+from .profiles import profile_for
 
 _MAX_REPLY_BYTES = 512 * 2**20  # 2,048 long vectors as indented decimals are half of this
 _NO_CONVERSATION = ChatRequest({})
@@ -43,10 +44,19 @@ def _sent_fields(config: EndpointConfig, fields: Json) -> Json:
     return {k: v for k, v in sent.items() if v is not None and k not in config.drop_params}
 
 
+def _has_own_type(fields: Json) -> bool:
+    """Whether it asks for numbers that may not be float32, which only decimals would show."""
+    return any("dtype" in name for name in fields)
+
+
 class Embedder(ApiClient):
     def __init__(self, config: EndpointConfig, transport: httpx.AsyncBaseTransport) -> None:
         super().__init__(config, config.dialect, transport, PATH)
         self.takes_base64 = "encoding_format" not in config.drop_params
+        # What its base64 holds, and the name to ask for that by.
+        chosen = config.params.get("encoding_format", "float")
+        usual = profile_for(config).embedding_format
+        self._encoding = usual if chosen == "float" else chosen
         # A model's first endpoint keeps these two for all of its replicas.
         self.size = RequestSize()
         self.lengths: dict[Space, int] = {}
@@ -55,8 +65,13 @@ class Embedder(ApiClient):
         self, texts: list[Text], fields: Json, headers: Mapping[str, str], packed: bool
     ) -> httpx.Request:
         body = _sent_fields(self._config, fields) if fields or self._config.params else {}
-        if packed and "dtype" not in " ".join(body):  # or they may not be float32
-            body.setdefault("encoding_format", "base64")
+        if "encoding_format" not in self._config.params:
+            # A caller's format is for its own answer, which is written anew.
+            wants_decimals = body.pop("encoding_format", None) == "float"
+            if packed and wants_decimals and self._encoding == FLOAT32:
+                body["encoding_format"] = "float"
+            elif packed and not _has_own_type(body):
+                body["encoding_format"] = self._encoding
         body["model"], body["input"] = self._config.upstream_model, texts
         return self.post(_NO_CONVERSATION, encode(body), headers).request
 
@@ -69,7 +84,7 @@ class Embedder(ApiClient):
         response = await self._transport.handle_async_request(request)
         try:
             turn = EmbeddingsTurn(self._source, fields_of(response))
-            turn.sent = request.content
+            turn.sent, turn.encoding = request.content, self._encoding
             on_headers(turn.headers, response.is_success)
             if not response.is_success:
                 raise turn.reported(await error_body(response, turn), response.status_code)

@@ -18,6 +18,11 @@ def checked(given: Any) -> list[Text]:
         given = [given]
     elif isinstance(given, Mapping | Set | bytes) or not isinstance(given, Iterable):
         raise ValidationError(f"the texts must be a list of strings, not {type(given).__name__}")
+    elif len(shape := getattr(given, "shape", (0,))) != 1:  # iterating a table gives its headings
+        raise ValidationError(
+            f"the texts must be a list of strings, not {type(given).__name__} of shape {shape};"
+            " pass one column of a table, such as frame['text']"
+        )
     texts = list(given)
     is_tokens = bool(texts) and isinstance(texts[0], list)
     for index, text in enumerate(texts):
@@ -32,7 +37,8 @@ def checked(given: Any) -> list[Text]:
                 text.encode()
             except UnicodeEncodeError:
                 raise _fault(index, "holds half of a surrogate pair") from None
-    return texts if is_tokens else [*map(str, texts)]  # JSON takes no subclass, such as numpy's
+    # JSON takes no subclass, such as numpy's, and `str` would give an enum's name.
+    return texts if is_tokens else [*map(str.__str__, texts)]
 
 
 def _fault(index: int, problem: str) -> ValidationError:

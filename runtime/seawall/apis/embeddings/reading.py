@@ -1,6 +1,7 @@
 """A provider's embeddings, checked against what was asked for."""
 
 import sys
+from array import array
 from math import isfinite
 
 import msgspec
@@ -27,9 +28,16 @@ class _Answer(Struct, gc=False):
 
 _decoder = msgspec.json.Decoder(_Answer)
 
+# What the bytes of a vector in base64 may be. Nothing in a reply says which they are.
+FLOAT32, INT8 = "base64", "base64_int8"
+# By a float32's last byte, which holds its exponent: zero, under 2**-21, usual, or over 2**23.
+_MAGNITUDES = (b"0" + b"t" * 0x34 + b"u" * 0x16 + b"h" * 0x35) * 2
+
 
 class EmbeddingsTurn(Turn):
     decoder = _decoder
+
+    encoding = FLOAT32
 
     def vectors(self, body: bytes, count: int) -> list[Vector]:
         """Raises unless there is one for each text, and all have one length."""
@@ -49,8 +57,11 @@ class EmbeddingsTurn(Turn):
             if sorted(places) != [*range(count)]:
                 raise self.failure("the reply's vectors are not numbered once each")
             items.sort(key=lambda item: item.index or 0)
+        if isinstance(packed := items[0].embedding, bytes) and self.encoding != INT8:
+            if self.encoding != FLOAT32 or not _may_be_floats(packed):
+                raise self._unreadable()
         try:
-            vectors = [*map(_vector, items)]
+            vectors = [*map(_quantized if self.encoding == INT8 else _vector, items)]
         except ValueError:
             raise self.failure("a vector's bytes are not a whole number of floats") from None
         for vector in vectors:
@@ -61,9 +72,26 @@ class EmbeddingsTurn(Turn):
                 raise self.failure("a vector in the reply is not made of finite numbers")
         return vectors
 
+    def _unreadable(self) -> AgentError:
+        return self.failure(
+            "the reply's vectors are not finite 32-bit floats; set encoding_format in the"
+            f' endpoint\'s params to "float", or to "{INT8}" if they are signed bytes'
+        )
+
     def wrong_length(self, length: int, expected: int) -> AgentError:
         message = f"the reply's vectors have {length} dimensions, and not {expected}"
         return self.failure(message).replace(retryable=False)  # it would only be paid for again
+
+
+def _may_be_floats(packed: bytes) -> bool:
+    """Read as float32, integers and doubles give some huge numbers, and float16 only tiny ones."""
+    found = packed[3::4].translate(_MAGNITUDES)
+    return b"h" not in found and (b"u" in found or b"t" not in found)
+
+
+def _quantized(item: _Item) -> Vector:
+    given = item.embedding
+    return Vector("f", array("b", given) if isinstance(given, bytes) else given)
 
 
 def _vector(item: _Item) -> Vector:
