@@ -48,6 +48,7 @@ _ECHO_KEYS = {"input", "flagged_input", "failed_generation", "patterns", "choice
 _ECHO_KEYS |= {"param", "loc", "previous_errors", "request", "messages", "tools", "prompt"}
 
 _SSE_DATA = re.compile(r"^data:(.*)", re.M)
+_LABEL = re.compile(r"[A-Za-z][\w.\[\]-]{0,199}", re.ASCII)  # a code, or a field's path
 
 
 def error_from_response(
@@ -100,6 +101,9 @@ def error_from_response(
     is_refused = meant in (403, 404) and subtype in ("forbidden", "model_not_found")
     if is_refused and request.is_named_in(text):
         metadata["is_own"] = True
+    for name in ("code", "param") if isinstance(error, dict) else ():
+        if isinstance(label := error.get(name), str) and _LABEL.fullmatch(label):
+            metadata[f"provider_{name}"] = label
     return error_for(
         subtype,
         _message(status, fields),

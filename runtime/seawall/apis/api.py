@@ -68,7 +68,9 @@ class Api(Struct, frozen=True, kw_only=True):
     writer: Callable[[str, Json], Writer]  # takes the name of the model that answered
     relay: Callable[[Delta, Json], bytes]  # frames an event that came in this same API
     end_marker: bytes = b""  # follows the last relayed event
-    error_body: Callable[[Json], Json]  # wraps an error's `message`, `type` and `code`
+    error_body: Callable[[Json], Json]  # wraps an error's `message`, `type`, `code` and so on
+    # Its clients know an overflow only by one of these. The first is added if a message has none.
+    overflow_words: tuple[str, ...] = ()
     # Ends a stream with such a body. It is also given the first and the latest bytes sent.
     error_event: Callable[[Json, bytes, bytes], bytes] = lambda body, *_: event(
         encode(body), "error"

@@ -177,6 +177,8 @@ class Turn:
                 )
         said, now = words or data, time.time()
         error = error_from_response(status, said, self.headers, now=now, sent=self.sent)
+        if error.metadata.keys() & {"provider_code", "provider_param"}:
+            error.metadata["dialect"] = self.source.dialect  # they mean nothing in another API
         return self._with_usage(error)
 
     def _with_usage(self, error: AgentError) -> AgentError:

@@ -6,6 +6,7 @@ from seawall_machines.failures.errors import AgentError
 
 from ..apis.api import Api
 from ..apis.codec import Json
+from ..apis.registry import APIS
 
 # Each subtype of error has a status, a `code` in OpenAI's words and a `type` in Anthropic's.
 _FAILURES = {
@@ -23,6 +24,8 @@ _FAILURES = {
     "timeout": (504, "timeout", "timeout_error"),
 }
 _UNAVAILABLE = (503, "service_unavailable", "overloaded_error")
+# Clients shorten, wait or give up on these, and know them only by OpenAI's codes.
+_KNOWN_BY_CODE = ("context_length", "max_tokens", "rate_limit", "quota_exhausted")
 
 
 def status_of(error: AgentError) -> int:
@@ -39,4 +42,15 @@ def headers_of(error: AgentError) -> dict[str, str]:
 def body_of(error: AgentError, api: Api | None) -> Json:
     _, code, kind = _FAILURES.get(error.subtype, _UNAVAILABLE)
     fields = {"message": str(error), "type": kind, "code": code}
-    return api.error_body(fields) if api else {"error": fields}
+    said = error.metadata
+    if APIS.get(said.get("dialect", "")) is (api or APIS["openai"]):
+        if "provider_code" in said and error.subtype not in _KNOWN_BY_CODE:
+            fields["code"] = said["provider_code"]
+        if "provider_param" in said:
+            fields["param"] = said["provider_param"]
+    if not api:
+        return {"error": fields}
+    phrases = api.overflow_words if error.subtype == "context_length" else ()
+    if phrases and not any(phrase in error.message for phrase in phrases):
+        fields["message"] = f"{phrases[0]}: {error}"
+    return api.error_body(fields)

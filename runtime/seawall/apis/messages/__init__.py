@@ -27,4 +27,5 @@ MESSAGES = Api(
     ping=PING,
     first_ping=PING,
     error_body=lambda error: {"type": "error", "error": error},
+    overflow_words=("prompt is too long", "exceed context limit"),
 )
