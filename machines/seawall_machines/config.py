@@ -42,6 +42,19 @@ class Price(Section, frozen=True):
     cache_write: Dollars | None = None
     above: Count = 0  # a tier's rates hold for prompts of more tokens than this
     tiers: tuple["Price", ...] = ()
+    service_tier: str = ""  # a tier's rates hold for answers in this one
+    cache_write_1h: Dollars | None = None
+    audio_input: Dollars | None = None
+    audio_output: Dollars | None = None
+    image_input: Dollars | None = None
+    image_output: Dollars | None = None
+    video_input: Dollars | None = None
+    # These are fees, in USD each.
+    request: Dollars = 0.0
+    web_search: Dollars | None = None
+    file_search: Dollars | None = None
+    generated_image: Dollars | None = None
+    hosted_tool: Dollars | None = None
 
 
 class Budget(Section, frozen=True):
@@ -58,6 +71,11 @@ class TenantConfig(Limits, frozen=True, kw_only=True):
     models: list[str] | None = None  # by default, all
     highest_class: str = "foreground"
     stored_state: Literal["own", "any"] = "own"  # what its requests may name at a provider
+
+    @property
+    def is_grant(self) -> bool:
+        """Whether it gives a right, which removing it takes away. Limits alone give none."""
+        return bool(self.budget or self.key_env)
 
 
 class EndpointConfig(Limits, frozen=True, kw_only=True):
@@ -79,6 +97,7 @@ class EndpointConfig(Limits, frozen=True, kw_only=True):
     limit_group: Annotated[str, Meta(min_length=1)] | None = None
     # Loading turns "PROVIDER/MODEL", or nothing, into the listed price where there is one.
     price: Price | str | None = None
+    context_window: Positive | None = None  # it bounds what a budget reserves
 
     def __repr__(self) -> str:
         # Headers and the rest of the URL may hold keys.

@@ -1,4 +1,4 @@
-"""What a provider reports: the tokens that a call used, and the limits in force."""
+"""The tokens that a call can use and did use, and the limits that a provider reports."""
 
 from __future__ import annotations
 
@@ -55,6 +55,36 @@ class Itemised(Usage, frozen=True, gc=False):
 
 def plain(usage: Usage) -> Usage:
     return usage if type(usage) is Usage else Usage(*astuple(usage)[: len(Usage.__struct_fields__)])
+
+
+class Extent(Struct, frozen=True, gc=False):
+    """How much a request can make a provider bill. Sizes are in tokens."""
+
+    most_prompt: int = 0  # of what can be seen in the request
+    likely_prompt: int = 0  # the same, as a guess that errs high
+    output: int | None = None  # its limit on each choice
+    choices: int = 1
+    is_open: bool = False  # the model may read more than can be seen
+    outlives: bool = False  # the provider goes on with it once the connection has closed
+    units: tuple[str, ...] = ()  # those of `money.prices` that it may use
+    models: tuple[str, ...] = ()  # others that it calls on
+    service_tier: str = ""
+    surcharge: float = 1.0
+
+    def __add__(self, other: Extent) -> Extent:
+        """With more fields in the same request."""
+        return Extent(
+            self.most_prompt + other.most_prompt,
+            self.likely_prompt + other.likely_prompt,
+            self.output,
+            max(self.choices, other.choices),
+            self.is_open or other.is_open,
+            self.outlives or other.outlives,
+            tuple(sorted({*self.units, *other.units})),
+            self.models + other.models,
+            other.service_tier or self.service_tier,
+            max(self.surcharge, other.surcharge),
+        )
 
 
 class Allowance(Struct, frozen=True, gc=False):

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from .failures.errors import AgentError
+from .records import Extent
 
 _unique = count(-1, -1)
 
@@ -24,6 +25,7 @@ class Demand(Struct, frozen=True, gc=False):
     output_limit: int | None = None
     tenant: str | None = None
     weight: float = 1.0  # the tenant's
+    is_granted: bool = False  # its tenant had a budget or a key, so it needs that tenant to last
 
     @property
     def deadline(self) -> float:
@@ -61,10 +63,10 @@ class Payload:
 
     is_text = False  # Its size was guessed from its characters.
 
-    @property
-    def choices(self) -> int:
-        """How many answers it asks for."""
-        return 1
+    @cached_property
+    def extent(self) -> Extent | None:
+        """None if there is nothing to tell its cost by."""
+        return None
 
     @property
     def prefixes(self) -> tuple[int, int]:
@@ -105,7 +107,7 @@ class Ticket:
 
     # The endpoint fills these in as it grants the lease.
     mark: Mark
-    sent_at: float
+    sent_at = inf
     answers_before: int  # that the endpoint had given by then
     load: int  # leases held then, this one included
     tokens: float  # expected in all

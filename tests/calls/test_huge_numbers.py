@@ -41,4 +41,4 @@ async def test_an_impossible_count_in_a_reply_is_taken_as_untold(dialect, count,
         reply = await runtime.generate("Hi")
     assert (reply.text, reply.usage.input_tokens, reply.usage.estimated) == ("Hello", 10, True)
     assert 0 < reply.usage.output_tokens < 5
-    assert reply.usage.cost == pytest.approx(reply.usage.total_tokens / 1e6)
+    assert reply.usage.estimated and 1 <= reply.usage.cost * 1e6 / reply.usage.total_tokens < 2

@@ -96,7 +96,7 @@ async def test_a_reload_that_lifts_a_limit_frees_the_waiting_calls(virtual_time)
     async with running({"a": a}, tenants={"acme": {"requests_per_minute": 1}}) as runtime:
         watch = Stopwatch()
         async with anyio.create_task_group() as tasks:
-            flood(tasks, runtime, 5, tenant="acme")
+            flood(tasks, runtime, 5, tenant="acme", request_class="background")
             await anyio.sleep(5)
             await runtime.reload(config_for(["a"]))
     assert len(a.requests) == 5 and watch() < 7

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 from msgspec.structs import replace
 
-from seawall import BudgetError, Usage
+from seawall import BudgetError
 from seawall.apis.responses.writing import ResponsesWriter
 from seawall.auth.credentials import Credentials
 from seawall.calls import chat
@@ -24,7 +24,8 @@ from seawall_machines.admission.group import Group
 from seawall_machines.admission.tenant import TenantState
 from seawall_machines.health.circuit import Circuit
 from seawall_machines.limits.capacity import Capacity
-from seawall_machines.money.budget import BudgetState, Quote
+from seawall_machines.money.budget import BudgetState
+from seawall_machines.money.meter import Quote
 from seawall_machines.routing import refusals
 from seawall_machines.routing.plan import Plan
 from seawall_machines.ticket import Demand, Ending
@@ -168,12 +169,12 @@ BREAKAGES = {
     "ignore the open circuit": (Circuit, "wait", never_wait, "circuits"),
     "let one request shut it": (Circuit, "wait_for", take_anothers_word, "isolation"),
     "pass on another's error": (refusals, "_told", lambda _, cause, *rest: cause, "isolation"),
-    "count no failure as billed": (Ledger, "_billed", lambda *_: Usage(), "billing"),
+    "count no failure as billed": (Ledger, "_may_be_billed", lambda *_: False, "billing"),
     "leak a lease": (EndpointState, "_release", leak_a_lease, "balance"),
     "skip max_concurrency": (Capacity, "declare", skip("max_concurrency"), "declared_limits"),
     "skip the request limit": (Capacity, "declare", skip("requests_per_minute"), "declared_limits"),
     "skip the token limit": (Capacity, "declare", skip("tokens_per_minute"), "declared_limits"),
-    "reserve nothing": (BudgetState, "quote", lambda *_: Quote(0.0, 0.0), "budgets"),
+    "reserve nothing": (BudgetState, "quote", lambda *_: Quote(0, 0, 0, 0), "budgets"),
     "store no spending": (Bookkeeper, "record", lambda *_: None, "budgets"),
     **{
         f"skip {limit} of a {name}": (owner, "reconfigure", skip_shared(limit), "shared_limits")

@@ -41,15 +41,16 @@ async def test_a_lost_hedge_is_counted_at_its_own_price(virtual_time):
     endpoints = {"a": {"price": {"input": 100, "output": 100}}, "b": {"price": PRICE}}
     policy = classes(foreground={"hedge_after": 1})
     async with running(providers, endpoints=endpoints, retry_policy=policy) as runtime:
-        reply = await runtime.generate("word" * 1000, model="a")
-    assert reply.cost == pytest.approx(COST + 0.1, rel=0.01)
+        reply = await runtime.generate("word" * 1000, model="a", max_tokens=500)
+    assert reply.cost == pytest.approx(COST + (2000 + 500) * 100e-6, rel=0.01)
 
 
 async def test_an_error_has_the_cost_of_its_billed_failures(virtual_time):
     providers = {"a": Provider(default=Answer("Hel", usage=Usage(1000, 1), then=Reset()))}
     async with running(providers, endpoints=PRICED) as runtime:
-        error = await outcome(read(runtime.stream("word" * 1000)))
-    assert error.cost == pytest.approx(0.002, rel=0.05)
+        error = await outcome(read(runtime.stream("word" * 1000, max_tokens=100)))
+    assert error.cost == pytest.approx(2000 * 2e-6 * 2 + 100 * 10e-6, rel=0.01)  # as a cache write
+    assert error.usage.estimated
 
 
 @pytest.mark.parametrize(("first", "cost"), [(Fail(400), COST), (Hang(), None)])

@@ -166,5 +166,6 @@ async def test_usage_reports_by_tenant_model_and_day(store):
     assert costs == {None: 0.01, "\x1b[2J": 0.01, "acme": 0.02, "free": None}
     table = usage("--by", "tenant")
     assert "\x1b" not in table and "unknown" in table
-    assert table.splitlines()[-1].split() == ["total", "5", "50", "0", "5,000", "1", "$0.0400"]
+    total = ["total", "5", "50", "0", "5,000", "1", "$0.00", "$0.0400"]
+    assert table.splitlines()[-1].split() == total
     assert usage("--json", "--since", "2999-01-01") == "[]\n"

@@ -7,24 +7,34 @@ could delay another tenant's.
 from math import inf
 from typing import cast
 
+from msgspec.structs import replace
+
 from ..config import TenantConfig
 from ..failures.errors import AgentError, OverloadedError, error_for
 from ..limits.account import Account
 from ..limits.capacity import Capacity
 from ..limits.limiter import Claim, Cost, Line
 from ..limits.share import Share
-from ..money.budget import BudgetState, Quote, Verdict
-from ..money.prices import Offer
+from ..limits.stated import MINUTE
+from ..money.budget import BudgetState, Verdict
+from ..money.meter import Meter
 from ..records import Usage
 from ..ticket import Demand, Ticket
 from .costs import too_large
 from .group import EPSILON
 from .queue import Queue
 
+_SOON = 1.0  # seconds, where the wait is for some call to end
+
 
 class TenantTicket(Ticket):
-    offers: tuple[Offer, ...] = ()  # where it may go, if it counts against a budget
-    reservation: tuple[BudgetState, Quote] | None = None
+    must_be_free = False  # its budget has no room, so it may go only where that costs nothing
+
+    def __init__(self, attempt: Ticket, meters: tuple[Meter, ...]) -> None:
+        """`meters` are of the endpoints that it may go to, if it counts against a budget."""
+        super().__init__(attempt.demand, attempt.payload)
+        self.attempt = attempt
+        self.meters = meters
 
 
 class TenantState:
@@ -67,13 +77,15 @@ class TenantState:
         return None
 
     def refusal(self, demand: Demand, now: float) -> AgentError:
-        why = "is at its limits"
+        why, subtype = "is at its limits", "rate_limit"
         if self.budget and self.budget.verdict is not Verdict.GO:
             why = f"must wait: {self.budget.trouble or 'other calls have reserved its budget'}"
+            subtype = "model_unavailable" if self.budget.trouble else subtype
         return OverloadedError(
             f"not sent, as the tenant {self.name!r} {why} "
             f"({self.in_flight} calls in flight, {self.waiting} waiting)",
-            retry_after=self._forecast(self._claim(demand, now), now)[0] or None,
+            subtype=subtype,
+            retry_after=self._forecast(self._claim(demand, now), now)[0] or _SOON,
         )
 
     def leave(self, ticket: TenantTicket, billed: Usage | None, now: float) -> None:
@@ -82,9 +94,6 @@ class TenantState:
             self.queue.discard(ticket)
             return
         self.in_flight -= 1
-        if ticket.reservation:
-            budget, quote = ticket.reservation
-            budget.settle(quote, ticket.demand, billed)
         for limiter, receipt in ticket.receipts:
             limiter.settle(
                 receipt, Cost() if billed is None else self.capacity.cost_of(billed), now
@@ -94,14 +103,19 @@ class TenantState:
         self.wake_at, budget = inf, self.budget
         while self.queue.size:
             ticket, quote = cast("TenantTicket", self.queue.head(0.0, now)), None
-            if budget and ticket.offers:
-                quote = budget.quote(ticket.demand, ticket.payload.choices, ticket.offers)
-                verdict = budget.judge(quote, self.queue.size, now)
-                if verdict is Verdict.SPENT:
+            if budget and ticket.meters:
+                quote = budget.quote(ticket.attempt, ticket.meters)
+                verdict = budget.judge(quote, self._could_start(), now)
+                is_held = verdict is not Verdict.GO and (
+                    verdict is not Verdict.ASK or budget.trouble
+                )
+                if is_held and ticket.meters[0].is_free:
+                    ticket.must_be_free, ticket.meters, quote = True, (), None
+                elif verdict is Verdict.SPENT:
                     self.queue.discard(ticket)
                     self.refused.append((ticket, budget.refusal(quote, now)))
                     continue
-                if verdict is not Verdict.GO:
+                elif verdict is not Verdict.GO:
                     return
             claim = self._claim(ticket.demand, now)
             if (wait := self.capacity.wait(claim, now)) > EPSILON:
@@ -112,12 +126,16 @@ class TenantState:
             self.queue.serve(ticket)
             self.capacity.take(ticket, claim, now)
             if budget and quote:
-                budget.take(quote)
-                ticket.reservation = budget, quote
+                budget.take(ticket.attempt, quote)
             self.in_flight += 1
             self.granted.append(ticket)
         if budget:
             budget.judge(None, 0, now)
+
+    def _could_start(self) -> float:
+        """How many of the waiting calls its other limits might let go at once."""
+        limits = self.limits.max_concurrency, self.limits.requests_per_minute
+        return min((self.queue.size, *filter(None, limits)))
 
     def _claim(self, demand: Demand, now: float) -> Claim:
         has_turn = self.queue.order.has_above(demand.priority)
@@ -125,4 +143,11 @@ class TenantState:
 
     def _forecast(self, claim: Claim, now: float) -> tuple[float, float]:
         line = Line(self.queue.ahead_of(claim.demand), self.queue.size, 0.0)
-        return self.capacity.forecast(claim, line, now)
+        likely, least = self.capacity.forecast(claim, line, now)
+        if (rate := self.limits.requests_per_minute) and line.ahead:
+            # Each minute takes that many of the calls ahead, and this one goes with the rest.
+            minutes, rest = divmod(line.ahead, rate)
+            together = replace(claim, cost=replace(claim.cost, requests=rest + 1))
+            firm = self.capacity.forecast(together, Line(0, 0, 0.0), now)[1]
+            least = max(least, minutes * MINUTE + firm)
+        return max(likely, least), least

@@ -1,8 +1,12 @@
 """A tenant's budget, as one process sees it.
 
-An attempt reserves the most that it may cost, and settles for what it did cost. A process reserves
-only out of its credit: a part of the budget that the store has first written down as held. So
-processes cannot spend the same dollar, and one that is killed leaves its credit behind as spent.
+An attempt reserves its ceiling, and settles for what it cost. A process reserves only out of its
+credit: a part of the budget that the store has first written down as held. So processes cannot
+spend the same dollar.
+
+A ceiling is far above a usual cost, so a process that is killed does not lose its credit. It loses
+its forfeit, which the store has also written down first: the estimate of all that it has under way,
+and of the calls that it may begin before its next report.
 """
 
 from collections.abc import Sequence
@@ -10,55 +14,28 @@ from enum import Enum, auto
 from math import inf
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from ..config import Budget
 from ..failures.errors import BudgetError
-from ..records import Usage
-from ..ticket import Demand
-from .prices import Offer
+from ..ticket import Ticket
+from .meter import Meter, Quote
+from .standing import DUST, Ask, Standing, to_restore
 
-_DUST = 1e-12  # dollars, for rounding
+_NO_QUOTE = Quote(0.0, 0.0, 0.0, 0.0)
 
 
 class BudgetTuning(Struct, frozen=True):
-    # Reserving too much only makes calls wait, so with no answer to go by, assume the worst.
-    first_output: int = 65_536
-    least_output: int = 8_192  # After that, for a call that sets no limit on its output,
-    margin: float = 2.0  # or this many times the longest answer, if that is more.
-    widest_scale: float = 4.0  # Real tokens for each guessed one, at one character a token.
-    template: int = 32  # The tokens that a provider adds around a prompt.
-    memory: float = 0.999  # What the largest answer and scale fade by, at each answer.
-    spare: float = 0.01  # The share of the budget held for calls to come, which a kill forfeits.
+    overbooked: int = 16  # The most attempts at once that have reserved less than their ceiling.
+    memory: float = 0.999  # What the largest cost above a ceiling fades by, at each attempt.
+    spare: float = 0.01  # The most of the budget that is held, or forfeit, for calls to come.
     fresh: float = 1.0  # An older reading refuses no call, as the period may have ended.
+    rejoining: float = 2.0  # for other processes to tell a store that is back what they hold
 
 
-class Quote(Struct, frozen=True, gc=False):
-    most: float  # at the dearest endpoint that the call can reach
-    least: float  # what it asks for outright, at the model that it names
-
-
-class Ask(Struct, frozen=True, gc=False):
-    """The credit that a process asks the store for. Each figure includes what it has reserved."""
-
-    keep: float  # It has this already, and may be using it.
-    need: float  # Less than this would let no waiting call go.
-    want: float
-
-
-class Standing(Struct, frozen=True, gc=False):
-    """The store's answer."""
-
-    spent: float  # in this period, with the credit of processes that died
-    held: float  # by the other processes
-    credit: float
-    members: int  # the other processes that hold or want some
-
-
-def credit_for(ask: Ask, left: float, held: float) -> float:
-    """What a store grants. A part of what is needed would only keep another process waiting."""
-    if left - held >= ask.need - _DUST or not held:
-        return max(ask.keep, min(ask.want, left - held))
-    return ask.keep
+class Reservation(Struct, gc=False):
+    quote: Quote
+    forfeit: float  # its part of the process's
 
 
 class Verdict(Enum):
@@ -73,104 +50,145 @@ class BudgetState:
         self.tenant = tenant
         self.budget = budget
         self.spent = self.reserved = self.credit = 0.0
-        self.open = 0  # reservations
+        self.open: dict[Ticket, Reservation] = {}
         self.verdict = Verdict.GO  # on the first call that waits
         self.trouble = ""  # why the store does not answer
         self._tuning = tuning
-        self._held, self._members = 0.0, 0
-        self._heard_at, self._resets_at = -inf, inf
-        self._first = self._queued = 0.0  # what the first waiting call needs, and all of them
-        self._taken = self._settled = 0.0  # since it last asked
-        self._output, self._scale = float(tuning.first_output), tuning.widest_scale
-        self._longest = self._widest = 0.0
+        self._standing: Standing | None = None
+        self._period = self._asked_period = ""
+        self._heard_at, self._resets_at, self._resumes_at = -inf, inf, -inf
+        self._first, self._waiting = _NO_QUOTE, 0.0  # the first waiting call, and how many may go
+        self._taken = self._taken_likely = self._settled = 0.0  # since it last asked
+        self._reported = 0.0  # what it had settled by then
+        self._cover = 0.0  # the forfeit that no attempt has taken
+        self._more_cover = 0.0  # what it has asked to add to that
+        self._restoring = 0.0
+        self._excess = 0.0  # the most that an attempt has cost above its ceiling
 
     @property
     def is_active(self) -> bool:
-        """Whether the store has, or should have, credit written down for it."""
-        return bool(self.open or self.credit or self._settled or self.verdict is not Verdict.GO)
+        """Whether the store has, or should have, something written down for it."""
+        is_owed = self.open or self.credit or self._settled or self._restoring
+        return bool(is_owed) or self.verdict is not Verdict.GO
+
+    @property
+    def is_uncovered(self) -> bool:
+        """Whether a kill would now lose spending that has been settled."""
+        return self._cover < -DUST
 
     def change(self, budget: Budget) -> None:
         if budget != self.budget:
             self.budget, self._heard_at, self.credit = budget, -inf, min(self.credit, self.reserved)
 
-    def quote(self, demand: Demand, choices: int, offers: Sequence[Offer]) -> Quote:
-        """The first offer is that of the model which the call names."""
-        prompt, most = (demand.prompt_tokens + self._tuning.template) * self._scale, 0.0
-        for offer in offers:
-            limit = 0 if demand.output_limit == 0 else offer.output_limit(demand.output_limit)
-            most = max(
-                most, offer.most(prompt, choices * (self._output if limit is None else limit))
-            )
-        limit = demand.output_limit != 0 and offers[0].output_limit(demand.output_limit)
-        return Quote(most, offers[0].most(demand.prompt_tokens, choices * (limit or 0)))
+    def quote(self, ticket: Ticket, meters: Sequence[Meter]) -> Quote:
+        """At the dearest of the meters. The first is that of the model which the call names."""
+        extent, prompt = ticket.payload.extent, ticket.demand.prompt_tokens
+        assert extent
+        quotes = [meter.quote(extent, prompt) for meter in meters]
+        ceiling, reserve, _, likely, per_second = map(max, zip(*map(astuple, quotes), strict=True))
+        # With no limit on output, a whole ceiling would make the calls of a small budget go singly.
+        # Holding a share of what is left bounds how many can overrun at once, in all processes.
+        share = (self.budget.usd - self.spent) / self._tuning.overbooked
+        reserve, excess = max(reserve, min(ceiling, share)), self._excess
+        return Quote(
+            ceiling + excess, reserve + excess, quotes[0].least, likely + excess, per_second
+        )
 
-    def judge(self, quote: Quote | None, waiting: int, now: float) -> Verdict:
+    def judge(self, quote: Quote | None, waiting: float, now: float) -> Verdict:
         """Say what becomes of the first of the waiting calls. There is none if `quote` is None."""
-        self._first = quote.most if quote else 0.0
-        self._queued = self._first * waiting
+        self._first, self._waiting = quote or _NO_QUOTE, waiting
         self.verdict = self._judge(quote, now) if quote else Verdict.GO
         return self.verdict
 
     def _judge(self, quote: Quote, now: float) -> Verdict:
-        left, needed = self.budget.usd - self.spent, self.reserved + quote.most - _DUST
-        if needed <= min(self.credit, left) and left > _DUST:
-            return Verdict.GO
-        if now - self._heard_at > self._tuning.fresh:
-            return Verdict.ASK
-        if left <= _DUST or quote.least > left + _DUST:
-            return Verdict.SPENT
-        if needed <= left - self._held:
-            return Verdict.ASK
-        if self.open or self._held:
+        if now < self._resumes_at:
             return Verdict.WAIT
-        # Its worst case will never fit, so it goes alone, with all that is left.
-        return Verdict.GO if self.credit >= left - _DUST else Verdict.ASK
+        left, needed = self.budget.usd - self.spent, self.reserved + quote.reserve - DUST
+        is_covered = quote.likely <= self._cover + DUST
+        if needed <= min(self.credit, left) and left > DUST and is_covered:
+            return Verdict.GO
+        if self._standing is None or now - self._heard_at > self._tuning.fresh:
+            return Verdict.ASK
+        if left <= DUST or quote.least > left + DUST:
+            return Verdict.SPENT
+        if needed <= left - self._standing.held:
+            return Verdict.ASK
+        if self.open or self._standing.held:
+            return Verdict.WAIT
+        # Its ceiling will never fit, so it goes alone, with all that is left.
+        return Verdict.GO if self.credit >= left - DUST and is_covered else Verdict.ASK
 
-    def take(self, quote: Quote) -> None:
-        self.open += 1
-        self.reserved += quote.most
-        self._taken += quote.most
+    def take(self, attempt: Ticket, quote: Quote) -> None:
+        self.open[attempt] = Reservation(quote, quote.likely)
+        self.reserved += quote.reserve
+        self._taken += quote.reserve
+        self._taken_likely += quote.likely
+        self._cover -= quote.likely
 
-    def settle(self, quote: Quote, demand: Demand, billed: Usage | None) -> None:
-        self.open -= 1
-        self.reserved = self.reserved - quote.most if self.open else 0.0
-        if billed is None:
-            return
-        cost = billed.cost or 0.0
+    def settle(self, attempt: Ticket, cost: float) -> None:
+        reservation = self.open.pop(attempt)
+        quote = reservation.quote
+        self.reserved = self.reserved - quote.reserve if self.open else 0.0
         self.spent += cost
         self.credit -= cost
         self._settled += cost
-        if billed.output_tokens and not billed.estimated:
-            tuning = self._tuning
-            scale = billed.input_tokens / (demand.prompt_tokens + tuning.template)
-            self._longest = max(billed.output_tokens, self._longest * tuning.memory)
-            self._widest = max(scale, self._widest * tuning.memory)
-            self._output = max(tuning.least_output, tuning.margin * self._longest)
-            self._scale = min(max(1.0, self._widest), tuning.widest_scale)
+        self._cover += reservation.forfeit - cost
+        if cost > quote.ceiling + DUST:
+            self._excess += cost - quote.ceiling
+        elif cost:
+            self._excess *= self._tuning.memory
 
-    def ask(self) -> Ask:
+    def ask(self, period: str, now: float) -> Ask:
         """It goes to the store with all the spending so far. `hear` must come before the next."""
-        usd, need = self.budget.usd, self.reserved + self._first
-        spare = min(2 * self._taken, self._tuning.spare * usd)
-        share = (usd - self.spent) / (self._members + 1)
-        want = max(need, min(self.reserved + self._queued + spare, share))
+        usd, first, most_spare = self.budget.usd, self._first, self._tuning.spare * self.budget.usd
+        need = self.reserved + first.reserve
+        share = (usd - self.spent) / (self._standing.members + 1 if self._standing else 1)
+        wish = self.reserved + first.reserve * self._waiting + min(2 * self._taken, most_spare)
+        want = max(need, min(wish, share))
         keep = max(self.reserved, min(self.credit, want)) if self.credit >= need else self.reserved
-        self.credit, self._taken, self._settled = keep, 0.0, 0.0
-        return Ask(keep, need, want)
+
+        starting = (
+            min(self._waiting, (want - self.reserved) / first.reserve) if first.reserve else 0
+        )
+        starting = max(1, starting) if self.verdict is Verdict.ASK else 1
+        cover = first.likely * starting + min(2 * self._taken_likely, most_spare)
+        self._cover = min(self._cover, cover)  # until it hears, the store may have either forfeit
+        self._more_cover = cover - self._cover
+        for attempt, each in self.open.items():
+            quote, seconds = each.quote, max(0.0, now - attempt.sent_at)
+            each.forfeit = min(quote.ceiling, quote.likely + quote.per_second * seconds)
+        forfeit = cover + sum(each.forfeit for each in self.open.values())
+
+        self.credit, self._reported, self._asked_period = keep, self._settled, period
+        self._taken = self._taken_likely = self._settled = 0.0
+        return Ask(keep, need, want, forfeit, self._restoring if period == self._period else 0.0)
 
     def leave(self) -> None:
         """The process is closing, or the budget is gone. It wants only what is reserved."""
-        self._taken = self._first = self._queued = 0.0
-        self.verdict = Verdict.GO
+        self._taken = self._taken_likely = 0.0
+        self.judge(None, 0, 0.0)
 
-    def hear(self, standing: Standing, resets_in: float, now: float) -> None:
-        self.spent, self.credit = standing.spent + self._settled, standing.credit - self._settled
-        self._held, self._members = standing.held, standing.members
+    def hear(self, standing: Standing, resets_in: float, now: float) -> float:
+        """Gives the spending that the store is found to have lost, if any."""
+        before, lost = self._standing, 0.0
+        if before and self._asked_period == self._period:
+            lost = to_restore(before, self._reported, standing)
+            self._restoring = max(self._restoring, lost)
+        if self._asked_period != self._period or self._restoring <= standing.restored + DUST:
+            self._restoring = 0.0
+        is_back = self.trouble or (before and before.store != standing.store) or lost
+        if before and is_back and standing.members < before.members:
+            self._resumes_at = now + self._tuning.rejoining
+        self.spent = standing.spent + max(0.0, self._restoring - standing.restored) + self._settled
+        self.credit = standing.credit - self._settled
+        self._cover, self._more_cover = self._cover + self._more_cover, 0.0
+        self._standing, self._period = standing, self._asked_period
         self._heard_at, self._resets_at, self.trouble = now, now + resets_in, ""
+        return lost
 
     def refusal(self, quote: Quote, now: float) -> BudgetError:
         usd, per = self.budget.usd, self.budget.per
         message = f"the tenant {self.tenant!r} has spent ${self.spent:g} of its ${usd:g} a {per}"
-        if usd - self.spent > _DUST:
+        if usd - self.spent > DUST:
             message += f", and this call may cost ${quote.least:g}"
         return BudgetError(message, retry_after=max(0.0, self._resets_at - now))

@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVarTuple, cast
 from seawall_machines.admission.endpoint import EndpointState
 from seawall_machines.changes import StateChanged
 from seawall_machines.failures.errors import AgentError
+from seawall_machines.money.meter import Meter
 from seawall_machines.routing.progress import LEASE, LeaseState
 from seawall_machines.routing.routes import Replica
 from seawall_machines.ticket import Ticket
@@ -65,6 +66,7 @@ class EndpointActor:
         self.state = state
         self.upstream = upstream
         self.credentials = credentials
+        self.meter: Meter | None = None  # if it has a price
         self.mailbox = Mailbox()
         self.peers: list[EndpointActor] = []  # all of its limit group, itself included
         self.crashed_at: list[float] = []

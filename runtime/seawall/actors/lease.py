@@ -23,7 +23,8 @@ class Lease(Applicant):
     interruption: tuple[Ending, AgentError] | None = None
     is_with_tenant = False  # it waits for its tenant's limits, and may not be routed yet
     leave_tenant: Callable[[], None] | None = None  # settles with those limits
-    billed: Usage | None = None  # kept for that alone
+    billed: Usage | None = None  # what its tenant is charged
+    is_errand = False  # it passes its tenant's limits, and needs no endpoint's
     key_version = 0
     hedge_at = inf  # by its class, or by its deadline
     look_at = inf  # when to compare its silence with what its endpoint has learned

@@ -13,6 +13,7 @@ import httpx
 from seawall_machines.admission.endpoint import EndpointState
 from seawall_machines.config import Config, EndpointConfig
 from seawall_machines.failures.errors import AgentError, Attempt, ClosedError
+from seawall_machines.records import Usage
 from seawall_machines.routing.plan import Plan
 from seawall_machines.routing.progress import LEASE, WAITING
 from seawall_machines.routing.routes import Replica, Routes, Sessions
@@ -30,6 +31,7 @@ from .endpoint import EndpointActor
 from .groups import Groups
 from .lease import Lease
 from .mailbox import Mailbox
+from .meters import Meters
 from .tenants import Tenants
 from .timers import Timers
 
@@ -73,13 +75,14 @@ class Supervisor:
         self.directory = Directory(Config(), {})
         self.listeners: tuple[Listener, ...] = ()
         self.wake_fleet: Callable[[], None] | None = None
-        self.record: Callable[[Attempt], None] | None = None  # takes billed attempts to the store
+        self.record: Callable[[Attempt, Usage], None] | None = None  # takes charges to the store
         self.groups = Groups()
         self.tenants = Tenants(self)
         self.is_closed = False
         self._tasks = tasks
         self._transport = transport
         self._keyring = Keyring(self.spawn, token_sources)
+        self._meters = Meters(lambda: self.directory.config)
         self._mailbox = Mailbox()
         self._leases: dict[Lease, None] = {}  # waiting or held
         self._crashed: list[EndpointActor] = []
@@ -114,12 +117,13 @@ class Supervisor:
             name: self._keyring.identified(name, each) for name, each in config.endpoints.items()
         }
         wires = {name: self._wire(name, endpoint) for name, endpoint in endpoints.items()}
-        before = self.directory.actors
+        before, is_new = self.directory.actors, config != self.directory.config
+        recalled = self.tenants.recall(self._leases, config.tenants) if is_new else []
         actors = {name: self._actor_for(name, endpoints[name], *wires[name]) for name in wires}
         self.directory = Directory(config, actors)
         is_in_fleet = self.wake_fleet is not None
         self.groups.configure(config, actors.values(), is_in_fleet, self.timers.now())
-        self.tenants.configure(config.tenants)
+        self.tenants.configure(config.tenants, recalled)
         for name, actor in before.items():
             if actors.get(name) is not actor:
                 _retire(actor)
@@ -160,8 +164,7 @@ class Supervisor:
         if self.is_closed:
             self.interrupt(lease, Ending.ABANDONED, ClosedError("the runtime is closed"))
             return
-        name = lease.demand.tenant
-        if name and (tenant := self.tenants.actor_of(name)) and not tenant.enter(lease):
+        if lease.demand.tenant and not self.tenants.admit(lease):
             lease.granted = self.timers.new_wakeup()
             return
         if is_first:
@@ -174,7 +177,7 @@ class Supervisor:
 
     def interrupt(self, lease: Lease, ending: Ending, error: AgentError) -> None:
         lease.interrupt(ending, error)
-        self._withdraw(lease)
+        self.withdraw(lease)
 
     def forget(self, lease: Lease) -> None:
         del self._leases[lease]
@@ -182,10 +185,9 @@ class Supervisor:
         lease.review = _ignore  # or a cycle would keep the prompt until the next collection
         self.timers.cancel(lease.timer)
         if lease.queued_with:
-            self._withdraw(lease)
-        if leave := lease.leave_tenant:
-            lease.leave_tenant = None
-            leave()
+            self.withdraw(lease)
+        if lease.demand.tenant:
+            self.tenants.release(lease)
 
     def route_later(self, lease: Lease) -> None:
         self._mailbox.send(partial(self._route, lease))
@@ -204,6 +206,8 @@ class Supervisor:
     def _route(self, lease: Lease) -> None:
         if lease.state is not WAITING or lease.interruption or lease.is_with_tenant:
             return
+        if lease.is_errand and lease.granted is not None:
+            return lease.granted.set()
         plan, current, now = lease.plan, lease.queued_with, self.timers.now()
         actors = self.directory_of(plan).actors
         try:
@@ -220,7 +224,7 @@ class Supervisor:
             return
         target = None if route.backoff else actors[route.endpoint.name]
         if target is not current:
-            self._withdraw(lease)
+            self.withdraw(lease)
             lease.is_retry = route.is_retry
         lease.has_choice, lease.leave_at = route.has_choice, route.leave_at
         self.timers.cancel(lease.timer)
@@ -234,7 +238,7 @@ class Supervisor:
             if lease.state is WAITING:
                 self.route_later(lease)
 
-    def _withdraw(self, lease: Lease) -> None:
+    def withdraw(self, lease: Lease) -> None:
         if actor := lease.queued_with:
             lease.queued_with = None
             actor.handle(EndpointState.withdraw, lease)
@@ -282,7 +286,7 @@ class Supervisor:
             credentials.succeed(actor.credentials)
             actor.credentials = credentials
             actor.handle(EndpointState.probe_now)
-        actor.upstream = upstream
+        actor.upstream, actor.meter = upstream, self._meters.of(config)
         # With no dispatch yet: it may have lost a limit of its own and not yet joined its group.
         actor.state.reconfigure(config, self.wake_fleet is not None, self.timers.now())
         return actor

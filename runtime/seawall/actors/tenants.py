@@ -1,182 +1,164 @@
-"""The actors of tenants with limits or a budget. Each lives only while its tenant is active."""
+"""Every tenant's actor and budget, and what a reload does to the calls that they hold."""
 
-from collections.abc import Callable
-from math import inf
-from typing import Protocol, cast
+from collections.abc import Awaitable, Iterable, Mapping
+from functools import partial
+from typing import Any, Protocol
 
-from seawall_machines.admission.tenant import TenantState, TenantTicket
+from seawall_machines.admission.tenant import TenantState
 from seawall_machines.config import TenantConfig
-from seawall_machines.failures.errors import AgentError, ValidationError
-from seawall_machines.limits.stated import MINUTE
-from seawall_machines.money.budget import BudgetState, Verdict
-from seawall_machines.money.prices import Offer, has_price, offers
+from seawall_machines.failures.errors import AgentError, AuthorizationError, ValidationError
+from seawall_machines.money.budget import BudgetState
+from seawall_machines.money.meter import Meter
+from seawall_machines.money.prices import has_price
 from seawall_machines.routing.plan import Plan
+from seawall_machines.routing.progress import WAITING, LeaseState
 from seawall_machines.ticket import Ending
 
 from .lease import Lease
-from .timers import Timer, Timers
+from .tenant import Supervision, TenantActor
 
-_READING = 0.05
-_MOST_OFFERS = 1000  # calls choose their own fallbacks, so there is no end to the lists
-
-
-class Supervision(Protocol):
-    """What the tenants ask of the supervisor."""
-
-    timers: Timers
-    wake_fleet: Callable[[], None] | None
-    tenants: "Tenants"
-
-    def route_later(self, lease: Lease) -> None: ...
-    def interrupt(self, lease: Lease, ending: Ending, error: AgentError) -> None: ...
+_MOST_REACHES = 1000  # calls choose their own fallbacks, so there is no end to the lists
 
 
-class Permit(TenantTicket):
-    """A lease's place with its tenant. The lease itself is its place with an endpoint."""
-
-    def __init__(self, lease: Lease) -> None:
-        super().__init__(lease.demand, lease.payload)
-        self.lease = lease
-        self.has_passed = False  # on entering, with no other call let through beside it
+class Routing(Supervision, Protocol):
+    def directory_of(self, plan: Plan) -> Any: ...
+    def withdraw(self, lease: Lease) -> None: ...
 
 
-class TenantActor:
-    """Every message is taken on its sender's stack, as none waits."""
-
-    def __init__(self, state: TenantState, supervisor: Supervision, end: Callable[[], object]):
-        self.state = state
-        self._supervisor = supervisor
-        self._timers = supervisor.timers
-        self._end = end
-        self._timer: Timer | None = None
-        self._wake_at = self._idle_at = inf
-
-    def enter(self, lease: Lease) -> bool:
-        """Whether it may go on at once. If not, it is routed or interrupted from here."""
-        now, permit = self._timers.now(), Permit(lease)
-        give_up_at = min(lease.demand.deadline, now + lease.plan.policy.max_wait)
-        if error := self._price(permit) or self.state.enqueue(permit, give_up_at, now):
-            self._supervisor.interrupt(lease, Ending.ABANDONED, error)
-        else:
-            lease.is_with_tenant = True
-            lease.leave_tenant = lambda: self._leave(permit)
-        self.tick(permit)
-        if lease.is_with_tenant:
-            lease.timer = self._timers.at(give_up_at, self._give_up, lease)
-        return permit.has_passed
-
-    def _price(self, permit: Permit) -> AgentError | None:
-        if self.state.budget:
-            found = self._supervisor.tenants.offers_for(permit.lease.plan)
-            if isinstance(found, AgentError):
-                return found
-            permit.offers = found
-        return None
-
-    def tick(self, entering: Permit | None = None) -> None:
-        state, supervisor, now = self.state, self._supervisor, self._timers.now()
-        state.dispatch(now)
-        granted, state.granted = state.granted, []
-        for permit in cast("list[Permit]", granted):
-            lease = permit.lease
-            lease.is_with_tenant = False
-            self._timers.cancel(lease.timer)
-            lease.plan.waited_elsewhere(now - permit.queued_at)
-            if permit is entering and len(granted) == 1:
-                permit.has_passed = True
-            else:
-                supervisor.route_later(lease)
-        while state.refused:
-            ticket, error = state.refused.pop()
-            lease = cast("Permit", ticket).lease
-            lease.is_with_tenant, lease.leave_tenant = False, None
-            self._timers.cancel(lease.timer)
-            supervisor.interrupt(lease, Ending.ABANDONED, error)
-        if state.budget and state.budget.verdict is Verdict.ASK:
-            supervisor.tenants.ask_store()
-        if state.share and state.share.has_news and supervisor.wake_fleet:
-            supervisor.wake_fleet()
-        # After an idle minute its windows are empty, and a new actor would be the same.
-        self._idle_at = inf if state.in_flight or state.waiting else now + MINUTE
-        self._wake_by(min(state.wake_at, self._idle_at))
-
-    def _leave(self, permit: Permit) -> None:
-        self.state.leave(permit, permit.lease.billed, self._timers.now())
-        self.tick()
-
-    def _give_up(self, lease: Lease) -> None:
-        budget, now = self.state.budget, self._timers.now()
-        is_asking = budget and budget.verdict is Verdict.ASK and not budget.trouble
-        if is_asking and now < lease.demand.deadline:  # reading the store is not queueing
-            when = min(now + _READING, lease.demand.deadline)
-            lease.timer = self._timers.at(when, self._give_up, lease)
-            return
-        error = self.state.refusal(lease.demand, now)
-        self._supervisor.interrupt(lease, Ending.ABANDONED, error)
-
-    def _wake_by(self, when: float) -> None:
-        if when < self._wake_at:
-            self._timers.cancel(self._timer)
-            self._wake_at, self._timer = when, self._timers.at(when, TenantActor._wake, self)
-
-    def _wake(self) -> None:
-        due, self._wake_at = self._wake_at, inf
-        if self._idle_at == inf:
-            self.tick()
-        elif self._idle_at <= due:
-            self._end()
-        else:
-            self._wake_by(self._idle_at)
+class Books(Protocol):
+    def hurry(self) -> None: ...
+    def cover(self, budget: BudgetState) -> Awaitable[None]: ...
 
 
 class Tenants:
-    def __init__(self, supervisor: Supervision) -> None:
+    def __init__(self, supervisor: Routing) -> None:
         self.actors: dict[str, TenantActor] = {}
-        self.budgets: dict[str, BudgetState] = {}  # these outlive their actors
-        self.ask_store: Callable[[], None] = lambda: None
+        self.budgets: dict[str, BudgetState] = {}  # these outlive their actors, and their config
+        self.books: Books | None = None
         self._supervisor = supervisor
-        self._limited: dict[str, TenantConfig] = {}
-        self._offers: dict[tuple[object, ...], tuple[Offer, ...]] = {}
+        self._listed: Mapping[str, TenantConfig] = {}
+        self._meters: dict[tuple[object, ...], tuple[Meter, ...]] = {}
 
-    def configure(self, tenants: dict[str, TenantConfig]) -> None:
-        self._limited = {
-            name: each for name, each in tenants.items() if each.has_limits or each.budget
-        }
-        self._offers.clear()
-        for actor in self.actors.values():
-            self._declare(actor.state)
-            actor.tick()
+    # The way of a lease.
 
-    def actor_of(self, name: str) -> TenantActor | None:
-        """None for a tenant with no limits."""
-        if name not in self._limited:
-            return None
+    def admit(self, lease: Lease) -> bool:
+        """Whether it may go on at once. If not, it is routed or interrupted from here."""
+        name = lease.demand.tenant or ""
+        if (listed := self._listed.get(name)) is None:
+            return not lease.demand.is_granted or self._refuse(lease, _removed(name))
+        if not (listed.has_limits or listed.budget):
+            return True
+        meters = self._meters_for(lease) if listed.budget and not lease.is_errand else ()
+        if isinstance(meters, AgentError):
+            return self._refuse(lease, meters)
+        return self._actor_of(name).enter(lease, meters)
+
+    def release(self, lease: Lease) -> None:
+        budget = self.budgets.get(lease.demand.tenant or "")
+        if budget and lease in budget.open:
+            budget.settle(lease, (lease.billed and lease.billed.cost) or 0.0)
+        if leave := lease.leave_tenant:
+            lease.leave_tenant = None
+            leave()
+
+    async def cover(self, name: str) -> None:
+        """Wait, if need be, until no kill could lose what the tenant has just spent."""
+        if self.books and (budget := self.budgets.get(name)) and budget.is_uncovered:
+            await self.books.cover(budget)
+
+    def _refuse(self, lease: Lease, error: AgentError) -> bool:
+        self._supervisor.interrupt(lease, Ending.ABANDONED, error)
+        return False
+
+    def _actor_of(self, name: str) -> TenantActor:
         if name not in self.actors:
             self._declare(state := TenantState(name, self._supervisor.timers.now()))
-            self.actors[name] = TenantActor(state, self._supervisor, lambda: self.actors.pop(name))
+            end = partial(self.actors.pop, name)
+            self.actors[name] = TenantActor(state, self._supervisor, self._ask_store, end)
         return self.actors[name]
 
-    def offers_for(self, plan: Plan) -> tuple[Offer, ...] | AgentError:
-        """The terms of the endpoints that a call can reach, or why no budget could count it."""
-        key = (needs_output := plan.demand.output_limit != 0), *plan.reach_key
-        if (found := self._offers.get(key)) is None:
+    def _ask_store(self) -> None:
+        if self.books:
+            self.books.hurry()
+
+    def _meters_for(self, lease: Lease) -> tuple[Meter, ...] | AgentError:
+        """Of the endpoints that it can reach, unless all are free; or why it can't be counted."""
+        plan, extent = lease.plan, lease.payload.extent
+        directory = self._supervisor.directory_of(plan)
+        key = (needs_output := plan.demand.output_limit != 0), plan.demand.tenant, *plan.reach_key
+        if (found := self._meters.get(key)) is None:
             endpoints = plan.reach()
             for each in endpoints:
                 if not has_price(each.config, needs_output):
-                    return ValidationError(
-                        f"the tenant has a budget, and {each.name!r} has no price for this call"
-                    )
-            if len(self._offers) >= _MOST_OFFERS:
-                self._offers.clear()
-            found = self._offers[key] = offers(each.config for each in endpoints)
+                    return _uncountable(f"{each.name!r} has no price for this call")
+            if len(self._meters) >= _MOST_REACHES:
+                self._meters.clear()
+            found = tuple(dict.fromkeys(directory.actors[each.name].meter for each in endpoints))
+            found = self._meters[key] = () if all(each.is_free for each in found) else found
+        if found and extent is None:
+            return _uncountable("nothing tells what this operation costs; give `usage` or `tokens`")
+        if found and extent and extent.outlives and not lease.payload.is_stream:
+            return _uncountable(
+                "a `background` response reports its usage to nobody; leave that out, or stream it"
+            )
         return found
 
+    # A reload.
+
+    def recall(self, leases: Iterable[Lease], tenants: Mapping[str, TenantConfig]) -> list[Lease]:
+        """Before the new config holds: take back what each call was allowed under the old one."""
+        recalled = []
+        for lease in reversed([*leases]):  # or each that left would let the next one through
+            name = lease.demand.tenant or ""
+            was, listed = self._listed.get(name), tenants.get(name)
+            is_unsent = lease.state in (WAITING, LeaseState.GRANTED)
+            if listed is None and was and was.is_grant and is_unsent:
+                self._refuse(lease, _removed(name))
+                self.release(lease)
+            elif listed and listed.budget and not (lease.interruption or lease.is_errand):
+                recalled.append(lease)
+                if lease.state is WAITING:
+                    self._supervisor.withdraw(lease)
+                    self.release(lease)
+                    self._supervisor.timers.cancel(lease.timer)
+                    lease.is_with_tenant = False
+        return recalled[::-1]
+
+    def configure(self, tenants: Mapping[str, TenantConfig], recalled: list[Lease]) -> None:
+        self._listed = tenants
+        self._meters.clear()
+        for name, tenant in tenants.items():
+            if tenant.budget:
+                self.budgets.setdefault(name, BudgetState(name, tenant.budget)).change(
+                    tenant.budget
+                )
+        for lease in recalled:
+            if lease.is_held:
+                self._adopt(lease)
+        for actor in self.actors.values():
+            self._declare(actor.state)
+            actor.tick()
+        for lease in recalled:
+            if lease.is_seeking:
+                self.admit(lease)  # the supervisor then routes all that wait
+
+    def _adopt(self, lease: Lease) -> None:
+        """An attempt that is under way as its tenant gets a budget will be charged to that."""
+        budget, meter = self.budgets[lease.demand.tenant or ""], lease.actor.meter
+        if lease not in budget.open and meter and lease.payload.extent:
+            budget.take(lease, budget.quote(lease, [meter]))
+
     def _declare(self, state: TenantState) -> None:
-        limits = self._limited.get(state.name, TenantConfig())
-        if state.budget and not limits.budget:
+        listed = self._listed.get(state.name, TenantConfig())
+        if state.budget and not listed.budget:
             state.budget.leave()
-        state.budget = None
-        if budget := limits.budget:
-            state.budget = self.budgets.setdefault(state.name, BudgetState(state.name, budget))
-            state.budget.change(budget)
-        state.reconfigure(limits, self._supervisor.wake_fleet is not None)
+        state.budget = self.budgets[state.name] if listed.budget else None
+        state.reconfigure(listed, self._supervisor.wake_fleet is not None)
+
+
+def _removed(name: str) -> AgentError:
+    return AuthorizationError(f"not sent, as the tenant {name!r} has been removed from the config")
+
+
+def _uncountable(why: str) -> AgentError:
+    return ValidationError(f"the tenant has a budget, and {why}")

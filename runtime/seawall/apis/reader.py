@@ -129,6 +129,10 @@ class Reader:
     def usage(self) -> Usage:
         return self._turn.usage_so_far()
 
+    @property
+    def is_finished(self) -> bool:
+        return self._turn.finished
+
     def reply(self) -> Reply:
         return self._turn.reply(self._whole)
 
@@ -170,6 +174,13 @@ class Reader:
         self._done = True
         await self.aclose()
         return False
+
+    async def read_usage(self) -> None:
+        """Read on to the usage of an answer that has finished, and that its caller is leaving."""
+        turn = self._turn
+        if turn.finished and not (turn.ended or turn.usage.output_tokens or self._error):
+            with suppress(AgentError):
+                await self._receive_trailer()
 
     def _has_news(self) -> bool:
         """Whether a chunk that held no output is for the caller to hear of now."""
@@ -214,11 +225,15 @@ class Reader:
         turn.ended = True
 
     async def _receive_trailer(self) -> None:
-        """After the finish reason the answer is whole, whatever becomes of the connection."""
+        """After the finish reason the answer is whole, whatever becomes of the connection.
+
+        It has been billed in full too, so a caller that is cancelled first waits for its usage.
+        """
         turn = self._turn
         before = turn.outputs
-        with anyio.move_on_after(_USAGE_WAIT), suppress(httpx.TransportError):
+        with anyio.move_on_after(_USAGE_WAIT) as scope, suppress(httpx.TransportError):
             while turn.outputs == before and not turn.ended:
+                scope.shield = not turn.usage.output_tokens
                 await self._receive()
             return
         turn.ended = True

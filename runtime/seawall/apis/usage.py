@@ -33,7 +33,10 @@ _KNOWN = _COUNTS | {
     *("prompt_cache_miss_tokens", "audio_prompt_tokens", "context_details", "cost", "cost_details"),
 }
 # Prepaid capacity is priced as the standard tier is.
-_STANDARD = (None, "", "auto", "default", "standard", "on_demand", "scale", "provisioned")
+_STANDARD = (
+    *(None, "", "auto", "default", "standard", "standard_only"),
+    *("on_demand", "scale", "provisioned"),
+)
 _TOOL_COUNTS = ("_requests", "_calls", "_queries")
 # The caller runs these, or the provider charges only for their tokens.
 _FREE_TOOLS = (

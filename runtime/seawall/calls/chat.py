@@ -11,15 +11,17 @@ from msgspec.structs import replace
 from seawall_machines.admission.endpoint import EndpointState
 from seawall_machines.failures.billing import may_be_billed
 from seawall_machines.failures.errors import AgentError, ValidationError
+from seawall_machines.records import Extent
 from seawall_machines.routing.progress import LEASE
 from seawall_machines.ticket import Ending, Payload
 
 from ..actors.lease import Lease
-from ..apis.codec import LARGEST_COUNT, encode
+from ..apis.codec import encode
 from ..apis.conversation import STATE, ChatRequest, Reply
+from ..apis.extent import extent_of
 from ..apis.reader import Reader
 from ..apis.registry import APIS
-from ..apis.sizes import prefix_keys, with_output_limit
+from ..apis.sizes import output_limit, prefix_keys, with_output_limit
 from ..providers.client import Prepared
 from ..providers.lessons import CallFixes
 from ..providers.upstream import check_answer
@@ -44,10 +46,12 @@ class ChatPayload(Payload):
             self.kind = (is_stream, size, *_efforts(request.body))
         self._ledger = ref(ledger)  # a cycle would keep the prompt until the next collection
 
-    @property
-    def choices(self) -> int:
-        count = self._request.body.get("n")
-        return min(count, LARGEST_COUNT) if isinstance(count, int) and count > 1 else 1
+    @cached_property
+    def extent(self) -> Extent:
+        try:
+            return extent_of(self._request.body, output_limit(self._request))
+        except ValidationError:  # it cannot be encoded, unless an endpoint drops the field at fault
+            return Extent(is_open=True)
 
     @cached_property
     def prefixes(self) -> tuple[int, int]:
@@ -187,7 +191,9 @@ class Opening(Chat[Reader]):
             await self.discard(lease, result)
 
     async def discard(self, lease: Lease, reader: Reader) -> None:
-        attempt = self.ledger.fail(lease, Ending.ABANDONED, AgentError(), "cancelled", reader.usage)
+        attempt = self.ledger.fail(
+            lease, Ending.ABANDONED, AgentError(), "cancelled", reader.usage, reader.is_finished
+        )
         try:
             await reader.aclose()
         finally:

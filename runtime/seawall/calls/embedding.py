@@ -10,7 +10,7 @@ import anyio
 from msgspec.structs import replace
 
 from seawall_machines.failures.errors import AgentError, TimeoutError, ValidationError
-from seawall_machines.records import Usage
+from seawall_machines.records import Extent, Usage
 from seawall_machines.routing.routes import Replica
 from seawall_machines.routing.splitting import Splitter, may_be_for_its_texts, tokens_a_minute
 from seawall_machines.ticket import Payload
@@ -21,6 +21,7 @@ from ..apis.codec import Json, encode
 from ..apis.conversation import Untranslatable
 from ..apis.embeddings.inputs import Text, sizes_of
 from ..apis.embeddings.vectors import Embeddings, Vector
+from ..apis.extent import text_extent
 from ..groups import ungrouped
 from ..providers.embedder import refuses_base64, serves_embeddings, space_of
 from .call import Call
@@ -165,6 +166,10 @@ class TextsPayload(Payload):
     def __init__(self, texts: list[Text], fields: Json, tokens: int) -> None:
         self._request = texts, fields
         self.kind = "embed", tokens.bit_length()
+
+    @cached_property
+    def extent(self) -> Extent:
+        return text_extent(self._request[0])
 
     @cached_property
     def fingerprint(self) -> int:

@@ -4,12 +4,12 @@ from math import inf
 from typing import Literal
 
 import anyio
+from msgspec.structs import replace
 
 from seawall_machines.admission.endpoint import EndpointState
-from seawall_machines.config import Price
 from seawall_machines.failures.billing import may_be_billed, with_prompt
 from seawall_machines.failures.errors import AgentError, Attempt, Outcome
-from seawall_machines.money.prices import priced
+from seawall_machines.money.meter import Fate, fate_of
 from seawall_machines.records import Usage, plain
 from seawall_machines.routing.plan import Plan
 from seawall_machines.routing.routes import Replica
@@ -23,6 +23,7 @@ from .options import CallOptions
 from .scope import current_scope
 
 NO_USAGE = Usage()
+_FREE = Usage(cost=0.0)
 _NO_ERROR = ("cancelled", "fixed")
 _LAST_WORDS = 5.0  # how long `post_attempt` may hold up a cancelled caller
 
@@ -58,10 +59,10 @@ class Ledger:
     def succeed(self, lease: Lease, usage: Usage, waited: float | None = None) -> Attempt:
         """`waited` is the time spent on the endpoint, where a slow reader makes that less."""
         actor = lease.actor
+        attempt = self._release(lease, "success", usage, None, Fate.WHOLE, waited)
+        actor.credentials.accepted(lease.key_version)
         if usage.estimated:
             usage = with_prompt(usage, lease.demand.prompt_tokens)
-        attempt = self._release(lease, "success", usage, None)
-        actor.credentials.accepted(lease.key_version)
         actor.handle(EndpointState.succeed, lease, usage, waited or attempt.latency)
         if self.session is not None:
             self.supervisor.sessions.answered(attempt.model, self.session, attempt.endpoint)
@@ -74,36 +75,47 @@ class Ledger:
         error: AgentError,
         outcome: Outcome = "failure",
         usage: Usage = NO_USAGE,
+        is_whole: bool = False,
     ) -> Attempt:
+        """`is_whole` says that a stream's answer had ended, so that its counts are final."""
+        fate = None
         if ending is not Ending.UNSENT:
-            usage = self._billed(lease, error, error.metadata.get("usage", usage), outcome)
-            if outcome == "failure" and usage != NO_USAGE:
-                error.metadata["usage"] = usage
+            usage, is_stream = error.metadata.get("usage", usage), lease.payload.is_stream
+            if usage != NO_USAGE and (is_whole or not is_stream):
+                fate = Fate.WHOLE
+            elif usage != NO_USAGE or self._may_be_billed(lease, error, outcome):
+                fate = fate_of(error, is_stream)
         lease.is_last_resort = self.plan.is_last_resort(
             lease.actor.state, self.supervisor.timers.now()
         )
-        attempt = self._release(lease, outcome, usage, None if outcome in _NO_ERROR else error)
+        shown = None if outcome in _NO_ERROR else error
+        attempt = self._release(lease, outcome, usage, shown, fate)
+        if fate:
+            usage = with_prompt(plain(usage), lease.demand.prompt_tokens)
+            if outcome == "failure":
+                error.metadata["usage"] = usage
         lease.actor.handle(EndpointState.fail, lease, ending, error, usage)
         return attempt
 
-    def _billed(self, lease: Lease, error: AgentError, known: Usage, outcome: Outcome) -> Usage:
+    def _may_be_billed(self, lease: Lease, error: AgentError, outcome: Outcome) -> bool:
         seconds = self.supervisor.timers.now() - lease.sent_at
         was_cut_off = outcome == "cancelled" or lease.interruption is not None
-        if known == NO_USAGE and not may_be_billed(error, seconds, was_cut_off, lease.is_accepted):
-            return known
-        return with_prompt(known, lease.demand.prompt_tokens)
+        return may_be_billed(error, seconds, was_cut_off, lease.is_accepted)
 
     def _release(
-        self, lease: Lease, outcome: Outcome, usage: Usage, error: AgentError | None
+        self,
+        lease: Lease,
+        outcome: Outcome,
+        usage: Usage,
+        error: AgentError | None,
+        fate: Fate | None,
+        waited: float | None = None,
     ) -> Attempt:
+        """`fate` is None if it cannot have been billed."""
         endpoint, plan, supervisor = lease.actor.state, self.plan, self.supervisor
-        now = supervisor.timers.now()
+        now, sent = supervisor.timers.now(), lease.prepared
         lease.unheard = supervisor.timers.unheard(lease.sent_at, now)
-        usage = plain(usage)
-        sent, price = lease.prepared, endpoint.config.price
-        # An answer whose size nobody has told has no known cost.
-        if type(price) is Price and (outcome != "success" or usage.total_tokens):
-            usage = priced(usage, price)
+        usage, charge = _charged(lease, usage, outcome, fate, waited or now - lease.sent_at)
         dialect, fixes, dropped = (
             (sent.client.dialect, sent.fixes, sent.dropped) if sent else ("", (), ())
         )
@@ -122,10 +134,10 @@ class Ledger:
             dropped,
             plan.demand.tenant,
         )
-        if (lease.leave_tenant or supervisor.record) and attempt.is_billed:
-            lease.billed = usage
+        if fate:
+            lease.billed = charge
             if supervisor.record:
-                supervisor.record(attempt)
+                supervisor.record(attempt, charge)
         self.withdraw(lease)
         return attempt
 
@@ -136,8 +148,12 @@ class Ledger:
         if self.scope:
             self.scope.count(attempt)
         self.supervisor.emit(attempt)
-        if not self.hooks.post_attempt:
-            return
+        if self.hooks.post_attempt:
+            await self._tell_hooks(attempt)
+        if attempt.tenant and attempt.outcome == "success":
+            await self.supervisor.tenants.cover(attempt.tenant)
+
+    async def _tell_hooks(self, attempt: Attempt) -> None:
         # The attempt may have been billed, so for a while its hooks outlast their caller.
         timers = self.supervisor.timers
         until = timers.now() + _LAST_WORDS
@@ -203,6 +219,33 @@ class Ledger:
                 plan.demand.output_limit or None,
             )
         )
+
+
+def _charged(
+    lease: Lease, seen: Usage, outcome: Outcome, fate: Fate | None, seconds: float
+) -> tuple[Usage, Usage]:
+    """The usage that its caller is shown, and the one that its tenant is charged.
+
+    They have the same cost. But a client takes the counts for the size of its conversation, so the
+    first has neither the other passes nor the margin of an estimate.
+    """
+    meter = lease.actor.meter
+    if fate is None:
+        return (seen, seen) if meter is None else (_FREE, _FREE)
+    is_counted = fate is Fate.WHOLE and seen.input_tokens > 0 and not seen.estimated
+    charge = None
+    if meter and (is_counted or seen.cost is not None):
+        charge = meter.counted(seen, seconds)
+        if type(seen) is Usage and is_counted:
+            return charge, charge
+    elif meter and (extent := lease.payload.extent):
+        charge = meter.estimated(seen, extent, seconds, fate)
+    shown = plain(seen)
+    if seen.estimated or outcome != "success":
+        shown = with_prompt(shown, lease.demand.prompt_tokens)
+    if charge is None:
+        return shown, shown
+    return replace(shown, cost=charge.cost, estimated=shown.estimated or charge.estimated), charge
 
 
 def _unshield(scope: anyio.CancelScope) -> None:

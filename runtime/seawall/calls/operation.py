@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 from typing import TypeVar
 
 import msgspec
 
-from seawall_machines.records import Usage
+from seawall_machines.records import Extent, Usage
+from seawall_machines.ticket import Payload
 
 from ..actors.lease import Lease
 from ..auth.credentials import Endpoint
@@ -18,6 +20,19 @@ T = TypeVar("T")
 logger = logging.getLogger("seawall")
 
 
+class _Stated(Payload):
+    """An operation's request cannot be seen, so all that is known of it is what its host says."""
+
+    def __init__(self, tokens: int, is_counted: bool) -> None:
+        self._tokens, self._is_counted = tokens, is_counted
+
+    @cached_property
+    def extent(self) -> Extent | None:
+        if tokens := self._tokens:  # its count may show that they were all output
+            return Extent(tokens, tokens, tokens if self._is_counted else 0)
+        return Extent(is_open=True) if self._is_counted else None
+
+
 class Operation(Call[T]):
     may_hedge = False  # it may have side effects
 
@@ -27,7 +42,7 @@ class Operation(Call[T]):
         operation: Callable[[Endpoint], Awaitable[T]],
         usage: Callable[[T], Usage] | None,
     ) -> None:
-        super().__init__(ledger)
+        super().__init__(ledger, _Stated(ledger.plan.demand.prompt_tokens, usage is not None))
         self._operation = operation
         self._usage = usage
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from inspect import iscoroutinefunction
 from random import Random
@@ -42,9 +42,11 @@ from ..observe.recorder import TraceRecorder
 from ..observe.statistics import EndpointStatistics, TenantStatistics, statistics_of
 from ..observe.telemetry import Telemetry
 from ..spending.bookkeeper import Bookkeeper
-from ..spending.stores import Spending, default_store, has_budgets, is_redis
+from ..spending.places import default_store
+from ..spending.stores import Spending, has_budgets, is_redis
 from .chat import Generation, Opening
 from .embedding import Batcher
+from .errand import within_limits
 from .hooks import Hooks, check_hooks
 from .ledger import Ledger
 from .operation import Operation
@@ -199,6 +201,7 @@ class Runtime:
             await self._bookkeeper.open()
             self._check_open()
         self._supervisor.configure(loaded)
+        self._bookkeeper.hurry()  # to read any new budget
         self._standard = None
 
     def spawn(self, job: Callable[[], Awaitable[object]]) -> None:
@@ -229,11 +232,11 @@ class Runtime:
         supervisor, directory = self._supervisor, self._supervisor.directory
         self._check_thread()
         request_class, session = options.request_class, options.session
-        scope, tenant, weight = current_scope.get(), options.tenant, 1.0
+        scope, tenant, weight, is_granted = current_scope.get(), options.tenant, 1.0, False
         if scope and tenant is None:
             tenant = scope.tenant
         if tenant and (listed := directory.config.tenants.get(tenant)):
-            weight = listed.weight
+            weight, is_granted = listed.weight, listed.is_grant
         if request_class is None:
             request_class = scope.request_class if scope else "foreground"
         policy = directory.policies.get(request_class)
@@ -249,7 +252,9 @@ class Runtime:
             # The default fallbacks are chat models, and this may be an embedding.
             targets = ClosedList(targets or directory.config.fallback.fallbacks.get(model, []))
         timeout, now = options.timeout or policy.timeout, supervisor.timers.now()
-        demand = Demand(policy.priority, now, timeout, prompt_tokens, output_tokens, tenant, weight)
+        demand = Demand(
+            policy.priority, now, timeout, prompt_tokens, output_tokens, tenant, weight, is_granted
+        )
         home = None if session is None else supervisor.sessions.home(model, session)
         plan = Plan(directory, model, policy, demand, targets, home, supervisor.rng)
         if self._standard:
@@ -291,6 +296,12 @@ class Runtime:
             raise ClosedError("the runtime is closed")
 
 
+async def run_errand(
+    runtime: Runtime, options: CallOptions, errand: Callable[[], Awaitable[T]]
+) -> T:
+    return await within_limits(runtime._ledger("call", options, 0, 0), errand)
+
+
 def actors_of(runtime: Runtime, model: str) -> list[EndpointActor]:
     """For a request to a provider that is no call, and so waits in no queue."""
     directory = runtime._supervisor.directory
@@ -311,8 +322,7 @@ def _asked(prompt: Prompt | ChatRequest, keywords: dict[str, Any]) -> object:
     return options.model, chat_request(prompt, params).body
 
 
-@asynccontextmanager
-async def open_runtime(
+def open_runtime(
     config: ConfigSource | None = None,
     *,
     hooks: Hooks | None = None,
@@ -321,7 +331,7 @@ async def open_runtime(
     trace: str | os.PathLike[str] | None = None,
     seed: int | None = None,
     token_sources: Mapping[str, TokenSource] = {},
-) -> AsyncIterator[Runtime]:
+) -> AbstractAsyncContextManager[Runtime]:
     """Run the endpoints' actors for as long as the block lasts.
 
     With no config, a model such as "openai/NAME" works from its provider's usual variables.
@@ -331,6 +341,21 @@ async def open_runtime(
     scenario can replay. `seed` fixes the jitter.
     `token_sources` gives endpoints, by name, a function that returns a bearer token.
     """
+    default = default_store(config)  # while the program that asks is on the stack
+    return _opened(config, hooks, transport, store, default, trace, seed, token_sources)
+
+
+@asynccontextmanager
+async def _opened(
+    config: ConfigSource | None,
+    hooks: Hooks | None,
+    transport: httpx.AsyncBaseTransport | None,
+    store: str | os.PathLike[str] | None,
+    default: str,
+    trace: str | os.PathLike[str] | None,
+    seed: int | None,
+    token_sources: Mapping[str, TokenSource],
+) -> AsyncIterator[Runtime]:
     check_hooks(hooks)
     loaded = Config() if config is None else load_config(config)
     check_token_sources(token_sources, loaded.endpoints)
@@ -346,7 +371,7 @@ async def open_runtime(
             supervisor.listeners = (EventLog(supervisor.timers.now).hear, telemetry.hear)
             if tracer:
                 supervisor.listeners += (tracer.hear,)
-            books = default_store(config) if store is None else store
+            books = default if store is None else store
             bookkeeper = Bookkeeper(supervisor, books, store is not None)
             try:
                 fleet = None

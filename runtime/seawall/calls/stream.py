@@ -127,11 +127,22 @@ class _Flow:
         if self._state is CallState.STREAMING:
             error = ClosedError("the stream was closed before its end")
             if self._lease.state is LeaseState.UNREAD:
-                await self._wind_up(self._cut(Ending.ABANDONED, error, "cancelled"))
+                await self._leave(error)
             else:  # the task that is reading will wind it up
                 self._lease.interrupt(Ending.OUTRUN, error)
         elif self._state is not CallState.ENDED:
             self._call.abort(ClosedError("the stream was closed while it was opening"))
+
+    async def _leave(self, error: ClosedError) -> None:
+        """Many clients leave at the finish reason, just before the usage."""
+        lease = self._lease
+        lease.state, lease.silent_since = LEASE[lease.state, "read"], self._call.now()
+        try:
+            await self._reader.read_usage()
+        finally:
+            self.arrived.clear()
+            lease.state = LEASE[lease.state, "receive"]
+            await self._wind_up(self._cut(Ending.ABANDONED, error, "cancelled"))
 
     def drop(self) -> None:
         """Nobody can read it any more. The collector may say so at any moment, in any thread."""
@@ -201,7 +212,8 @@ class _Flow:
     def _cut(self, ending: Ending, error: AgentError, outcome: Outcome) -> Attempt:
         self._call.state = CALL[self._call.state, "end"]
         self._error = error.replace(partial=self._reader.text)
-        return self._call.ledger.fail(self._lease, ending, error, outcome, self._reader.usage)
+        usage, is_whole = self._reader.usage, self._reader.is_finished
+        return self._call.ledger.fail(self._lease, ending, error, outcome, usage, is_whole)
 
     async def _wind_up(self, attempt: Attempt) -> None:
         """Do all that waits, now that the lease is settled."""

@@ -23,7 +23,7 @@ from ..extras import install_advice
 from ..serve.access import Access, is_loopback
 from ..serve.app import Gateway
 from ..serve.secret import secret_for
-from ..spending.stores import default_store
+from ..spending.places import default_store
 from .terminal import safe, tell
 
 logger = logging.getLogger("seawall.serve")

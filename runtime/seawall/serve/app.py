@@ -182,7 +182,9 @@ class Gateway:
                 fence = Fence(self._secret, caller.tenant)
                 fence.admit(body)
             if only_counts:
-                return await exchange.reply(await self._counting.answer(body, route, headers))
+                return await exchange.reply(
+                    await self._counting.answer(body, route, headers, options)
+                )
             await self._call(exchange, route, body, headers, options, fence)
         finally:
             use.open, use.held_bytes = use.open - 1, use.held_bytes - held

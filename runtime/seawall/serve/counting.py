@@ -1,7 +1,9 @@
 """Counting a request's tokens: the provider's own count where there is one, or an estimate."""
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 import anyio
 import httpx
@@ -12,12 +14,13 @@ from ..apis.codec import Json
 from ..apis.conversation import ChatRequest
 from ..apis.registry import APIS
 from ..apis.sizes import estimate_tokens
-from ..calls.runtime import Runtime, actors_of
+from ..calls.options import CallOptions
+from ..calls.runtime import Runtime, actors_of, run_errand
 from ..clouds.addresses import cloud_of
 from ..gateway.answers import Response
 from .pages import json_page
 
-# Providers limit counting apart from calls, so it skips the queue and has only these bounds.
+# Providers limit counting apart from calls, so it skips their queues. These are for one tenant.
 _AT_ONCE = 16
 _PATIENCE = 10.0
 
@@ -25,20 +28,25 @@ _PATIENCE = 10.0
 class Counting:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._asking = 0
+        self._asking: Counter[str | None] = Counter()
 
-    async def answer(self, body: Json, dialect: str, headers: Mapping[str, str]) -> Response:
+    async def answer(
+        self, body: Json, dialect: str, headers: Mapping[str, str], options: Json
+    ) -> Response:
         forwarded = {
             name: headers[name] for name in APIS[dialect].caller_headers if name in headers
         }
         request = ChatRequest(body, dialect, forwarded)
-        exact = await self._ask(request) if self._asking < _AT_ONCE else None
+        chosen = CallOptions(body["model"], **options)
+        exact = await run_errand(self._runtime, chosen, partial(self._ask, request, chosen.tenant))
         count = estimate_tokens(request) if exact is None else exact
         response = json_page({"object": "response.input_tokens", "input_tokens": count})
         response.headers["x-seawall-estimated"] = "true" if exact is None else "false"
         return response
 
-    async def _ask(self, request: ChatRequest) -> int | None:
+    async def _ask(self, request: ChatRequest, tenant: str | None) -> int | None:
+        if self._asking[tenant] >= _AT_ONCE:
+            return None
         for actor in actors_of(self._runtime, request.body["model"]):
             config = actor.state.config
             if (
@@ -46,7 +54,7 @@ class Counting:
                 and actor.state.is_healthy
                 and not cloud_of(config)
             ):
-                self._asking += 1
+                self._asking[tenant] += 1
                 try:
                     with anyio.move_on_after(_PATIENCE), suppress(AgentError, httpx.HTTPError):
                         return await actor.upstream.counter.count(
@@ -54,5 +62,5 @@ class Counting:
                         )
                     break
                 finally:
-                    self._asking -= 1
+                    self._asking -= Counter([tenant])  # which also forgets an idle one
         return None

@@ -8,7 +8,7 @@ import logging
 import os
 import secrets
 import time
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from datetime import UTC, date, datetime, timedelta
 from math import inf
 
@@ -16,8 +16,10 @@ import anyio
 
 from seawall_machines.failures.errors import AgentError, Attempt, StoreError
 from seawall_machines.money.budget import BudgetState, Verdict
+from seawall_machines.records import Usage
 
 from ..actors.supervisor import Supervisor
+from .places import make_room
 from .stores import Report, Request, Spending, SpendingStore, check_store, is_redis
 
 logger = logging.getLogger("seawall")
@@ -25,9 +27,13 @@ logger = logging.getLogger("seawall")
 _DAY = 86_400
 _BUSY = 0.05  # between reports, unless a call waits for one
 _IDLE = 0.5  # between reports that only show that this process still lives
+_ROUND = 1.0  # between looks at idle budgets, which would show that the store has lost them
+_AT_A_TIME = 50  # of those
+_COVERING = 1.0  # the most that an answer waits for its cost to be stored
 _RETRY = 0.5
 _SETTLING = 0.25  # at closing, for the attempts that were cut off
 _LAST_REPORT = 5.0
+_LOST = "the store had lost $%.4f that the tenant %r spent in %s, which is being restored"
 
 
 def open_store(store: str) -> AbstractAsyncContextManager[SpendingStore]:
@@ -55,6 +61,10 @@ class Bookkeeper:
         self._reporting = anyio.Lock()
         self._scope = anyio.CancelScope()
         self._closed_at = inf
+        self._reported = anyio.Event()
+        self._unseen: list[BudgetState] = []  # in this round of the idle ones
+        self._look_at, self._sees_all = 0.0, False
+        self._known_as = ""  # by the store itself
 
     async def open(self) -> None:
         """Start to keep the books, if it has not yet. Raises if the store cannot be used now."""
@@ -62,9 +72,7 @@ class Bookkeeper:
             return
         if self._opened is None:
             if not (self._is_chosen or is_redis(self._name) or os.path.exists(self._name)):
-                logger.warning("budgets start from nothing, in the new store %s", self._name)
-                with suppress(OSError):  # opening it then fails, and names it
-                    os.makedirs(os.path.dirname(self._name), 0o700, exist_ok=True)
+                make_room(self._name)
             self._opened, self._failure = anyio.Event(), None
             self._supervisor.spawn(self._run)
         await self._opened.wait()
@@ -75,16 +83,15 @@ class Bookkeeper:
         """The task outlasts the runtime's others, for long enough to make its last report."""
         self._closed_at = anyio.current_time()
         self._scope.deadline = self._closed_at + _LAST_REPORT
-        self._hurry()
+        self.hurry()
 
-    def record(self, attempt: Attempt) -> None:
+    def record(self, attempt: Attempt, usage: Usage) -> None:
         key = int(time.time()) // _DAY, attempt.tenant, attempt.model
         if (row := self._rows.get(key)) is None:
             day = datetime.fromtimestamp(key[0] * _DAY, UTC).date().isoformat()
             tenant = (attempt.tenant or "").encode(errors="backslashreplace").decode()
             row = self._rows[key] = Spending(day, tenant, attempt.model)
             self._news.set()
-        usage = attempt.usage
         row.attempts += 1
         row.input_tokens += usage.input_tokens
         row.cached_tokens += usage.cached_tokens
@@ -93,6 +100,7 @@ class Bookkeeper:
             row.unpriced += 1
         else:
             row.cost = (row.cost or 0.0) + usage.cost
+            row.estimated += usage.cost * usage.estimated
 
     async def read(self, since: str) -> list[Spending]:
         if not self._store:
@@ -100,9 +108,15 @@ class Bookkeeper:
         await self._report(self._store)
         return await self._store.read(since)
 
-    def _hurry(self) -> None:
+    def hurry(self) -> None:
         self._news.set()
         self._urgent.set()
+
+    async def cover(self, budget: BudgetState) -> None:
+        with anyio.move_on_after(_COVERING):
+            while budget.is_uncovered and self._store and not self._failure:
+                self.hurry()
+                await self._reported.wait()
 
     async def _run(self) -> None:
         opened = self._opened
@@ -112,8 +126,9 @@ class Bookkeeper:
                 async with open_store(self._name) as store:
                     await store.exchange(Report(self._member, 0, "", [], []))
                     self._store, self._scope.shield = store, True
-                    self._supervisor.record, self._tenants.ask_store = self.record, self._hurry
+                    self._supervisor.record, self._tenants.books = self.record, self
                     opened.set()
+                    self._news.set()
                     await self._keep(store)
         except AgentError as error:
             self._failure = error
@@ -127,7 +142,8 @@ class Bookkeeper:
         budgets = self._tenants.budgets
         while self._closed_at == inf:
             is_waiting = any(each.verdict is not Verdict.GO for each in budgets.values())
-            with anyio.move_on_after(_BUSY if is_waiting else _IDLE if self._active() else inf):
+            idle = _ROUND if budgets and self._name != ":memory:" else inf
+            with anyio.move_on_after(_BUSY if is_waiting else _IDLE if self._active() else idle):
                 await self._news.wait()
             self._news, self._urgent = anyio.Event(), anyio.Event()
             await self._try_to_report(store)
@@ -161,6 +177,9 @@ class Bookkeeper:
             await anyio.sleep(_RETRY if self._closed_at == inf else 0)
         else:
             self._failure = None
+        finally:
+            self._reported.set()
+            self._reported = anyio.Event()
 
     async def _report(self, store: SpendingStore) -> None:
         async with self._reporting:
@@ -169,18 +188,38 @@ class Bookkeeper:
             standings = await store.exchange(report) if report.rows or budgets else []
             self._unsent, now = None, self._supervisor.timers.now()
             for budget, request, standing in zip(budgets, report.requests, standings, strict=True):
-                budget.hear(standing, _end_of(request.period) - time.time(), now)
+                if lost := budget.hear(standing, _end_of(request.period) - time.time(), now):
+                    logger.error(_LOST, lost, budget.tenant, request.period)
+                    self.hurry()
                 if actor := self._tenants.actors.get(budget.tenant):
                     actor.tick()
+            if standings and standings[0].store != self._known_as:
+                if self._known_as:
+                    logger.error("the store of spending has come back empty")
+                self._known_as, self._sees_all = standings[0].store, True
+                self.hurry()
+
+    def _idle(self, now: float) -> list[BudgetState]:
+        """Each in its turn, so that this process knows every budget, and soon sees a loss."""
+        due: list[BudgetState] = []
+        if self._sees_all:
+            due, self._sees_all = [*self._tenants.budgets.values()], False
+        elif now >= self._look_at and self._closed_at == inf:
+            self._unseen = self._unseen or [*self._tenants.budgets.values()]
+            due, self._unseen = self._unseen[:_AT_A_TIME], self._unseen[_AT_A_TIME:]
+            self._look_at = now + _IDLE
+        return [each for each in due if not each.is_active]
 
     def _next_report(self) -> tuple[Report, list[BudgetState]]:
-        rows, self._rows, budgets = [*self._rows.values()], {}, self._active()
+        now = self._supervisor.timers.now()
+        rows, self._rows, budgets = [*self._rows.values()], {}, self._active() + self._idle(now)
         day = datetime.fromtimestamp(time.time(), UTC).date().isoformat()
-        periods = {"day": day, "month": day[:7]}
-        requests = [
-            Request(each.tenant, each.budget.usd, periods[each.budget.per], each.ask())
-            for each in budgets
-        ]
+        periods = {"day": (day, day), "month": (day[:7], f"{day[:7]}-01")}
+        requests = []
+        for each in budgets:
+            period, first_day = periods[each.budget.per]
+            ask = each.ask(period, now)
+            requests.append(Request(each.tenant, each.budget.usd, period, first_day, ask))
         self._number += 1
         return Report(self._member, self._number, day, rows, requests), budgets
 

@@ -7,10 +7,18 @@ from typing import Any
 
 import msgspec
 
-from seawall_machines.money.budget import Standing
+from seawall_machines.money.standing import Standing
 
 from ..fleet.script import RedisScript
-from .stores import REMEMBERED, SILENCE, UNSETTLED, Report, Spending, in_order
+from .stores import REMEMBERED, RESTORED, SILENCE, SUMS, UNSETTLED, Report, Spending, in_order
+
+_TERMS = {
+    "silence": SILENCE,
+    "remembered": REMEMBERED,
+    "sums": SUMS,
+    "unsettled": UNSETTLED,
+    "restored": RESTORED,
+}
 
 
 class RedisSpending:
@@ -18,10 +26,11 @@ class RedisSpending:
         self._script = script
 
     async def exchange(self, report: Report) -> list[Standing]:
-        return [
-            Standing(float(spent), float(held), float(credit), members)
-            for spent, held, credit, members in await self._run("exchange", report)
-        ]
+        standings = await self._run("exchange", report)
+        return [_standing(*each) for each in standings]
+
+    async def correct(self, row: Spending) -> None:
+        await self._run("correct", row)
 
     async def read(self, since: str) -> list[Spending]:
         days, lost = await self._run("read", since)
@@ -29,14 +38,20 @@ class RedisSpending:
         for day, fields in days:
             for field, value in zip(fields[::2], map(float, fields[1::2]), strict=True):
                 tenant, model, name = msgspec.json.decode(field)
-                sums[day.decode(), tenant, model][name] = value if name == "cost" else int(value)
-        for day, tenant, usd in lost:
-            row = sums[day.decode(), tenant.decode(), UNSETTLED]
-            row["cost"] = row.get("cost", 0.0) + float(usd)
-        return in_order(Spending(*key, **row) for key, row in sums.items())
+                is_usd = name in ("cost", "estimated")
+                sums[day.decode(), tenant, model][name] = value if is_usd else int(value)
+        rows = (Spending(*key, **row) for key, row in sums.items())
+        return in_order(rows, [(day.decode(), who.decode(), float(usd)) for day, who, usd in lost])
 
     async def _run(self, operation: str, given: object) -> Any:
-        return await self._script.run(operation, msgspec.json.encode([given, SILENCE, REMEMBERED]))
+        return await self._script.run(operation, msgspec.json.encode([given, _TERMS]))
+
+
+def _standing(*fields: bytes | int) -> Standing:
+    texts = [each.decode() if isinstance(each, bytes) else each for each in fields]
+    return msgspec.convert(
+        dict(zip(Standing.__struct_fields__, texts, strict=True)), Standing, strict=False
+    )
 
 
 @asynccontextmanager

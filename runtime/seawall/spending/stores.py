@@ -1,4 +1,4 @@
-"""What a store of spending must do, and which store is meant."""
+"""What a store of spending must do."""
 
 import os
 from collections.abc import Iterable
@@ -8,13 +8,14 @@ from msgspec import Struct
 
 from seawall_machines.config import Config
 from seawall_machines.failures.errors import ValidationError
-from seawall_machines.money.budget import Ask, Standing
+from seawall_machines.money.standing import Ask, Standing
 
 DEFAULT_STORE = "seawall.db"
 _REDIS = ("redis", "rediss", "redis+sentinel", "rediss+sentinel")
-SILENCE = 10.0  # after this, a process is taken to be dead, and its credit to be spent
+SILENCE = 10.0  # after this, a process is taken to be dead, and its forfeit to be spent
 REMEMBERED = 30 * 86_400  # seconds for which a process's last report is known again
-UNSETTLED = "(unsettled)"  # the model that such credit is shown under
+UNSETTLED = "(unsettled)"  # the model that such a forfeit is shown under
+RESTORED = "(restored)"  # and the spending that a store had lost
 
 
 class Spending(Struct):
@@ -29,12 +30,17 @@ class Spending(Struct):
     output_tokens: int = 0
     unpriced: int = 0  # of the attempts; the cost leaves them out
     cost: float | None = 0.0  # USD; None if no attempt had a price
+    estimated: float = 0.0  # the part of the cost that no provider's figures gave
+
+
+SUMS = Spending.__struct_fields__[3:]
 
 
 class Request(Struct, frozen=True):
     tenant: str
     usd: float
     period: str  # what its days start with: "2027-01" or "2027-01-31"
+    first_day: str
     ask: Ask
 
 
@@ -53,11 +59,21 @@ class SpendingStore(Protocol):
         """Add the rows, and then answer each request, in one commit."""
 
     async def read(self, since: str) -> list[Spending]:
-        """The days from that one on, with the credit of dead processes."""
+        """The days from that one on, with the forfeits of dead processes."""
+
+    async def correct(self, row: Spending) -> None:
+        """Make that the cost of the row with its day, tenant and model, with none of it a guess."""
 
 
-def in_order(rows: Iterable[Spending]) -> list[Spending]:
-    ordered = sorted(rows, key=lambda row: (row.day, row.tenant or "", row.model))
+def in_order(
+    rows: Iterable[Spending], forfeits: Iterable[tuple[str, str, float]]
+) -> list[Spending]:
+    """Each forfeit has its day, its tenant and its dollars."""
+    found = {(row.day, row.tenant or "", row.model): row for row in rows}
+    for day, tenant, usd in forfeits:
+        row = found.setdefault((day, tenant, UNSETTLED), Spending(day, tenant, UNSETTLED))
+        row.cost, row.estimated = (row.cost or 0.0) + usd, row.estimated + usd
+    ordered = [found[key] for key in sorted(found)]
     for row in ordered:
         row.tenant = row.tenant or None
         if 0 < row.attempts == row.unpriced:
@@ -78,13 +94,3 @@ def check_store(store: str | os.PathLike[str]) -> None:
         raise ValidationError(
             "the store must be a file's path, or a redis://, rediss:// or redis+sentinel:// URL"
         )
-
-
-def default_store(config: object) -> str:
-    """Never in the working directory, or starting in another would start a budget anew."""
-    if isinstance(config, str | os.PathLike):
-        folder = os.path.dirname(config)
-    else:
-        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        folder = os.path.join(state, "seawall")
-    return os.environ.get("SEAWALL_STORE") or os.path.abspath(os.path.join(folder, DEFAULT_STORE))

@@ -1,0 +1,179 @@
+"""What an attempt can cost at most, and what to charge when its provider does not say.
+
+A ceiling comes only from the request and the model's limits, so a budget may rest on it. An
+estimate also learns from the answers that were counted, and errs high.
+"""
+
+from enum import Enum, auto
+from math import ceil
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ..failures.errors import AgentError
+from ..records import Extent, Itemised, Usage
+from .prices import UNITS, Offer, PriceOf, is_free, priced
+
+
+class MeterTuning(Struct, frozen=True):
+    window: int = 2**20  # the context window, where none is declared or listed
+    longest: int = 2**17  # the most output, where the request sets no limit
+    expected: int = 8192  # the least that is expected of it, or the margin times the longest seen
+    template: int = 1000  # the most that a provider adds around a prompt and its tools
+    tool_uses: int = 20  # the most fees for one hosted tool
+    unseen: int = 200_000  # the likely size of a file or other hidden input, or the largest seen
+    speed: float = 200.0  # output tokens a second, or the margin times the fastest seen
+    unheard: int = 32_768  # a plain answer with no limit, until one has been counted
+    margin: float = 2.0
+    memory: float = 0.999  # what each extreme fades by, at each answer
+    weight: float = 0.05  # of each answer in the mean
+    notice: float = 1.0  # seconds for which a provider may go on before it sees us leave
+
+
+class Fate(Enum):
+    """What became of the output of an attempt, as far as its bill goes."""
+
+    WHOLE = auto()  # it ended, and all of it arrived
+    REFUSED = auto()  # it was never begun, though the prompt may have been read
+    CUT = auto()  # a stream was cut off, which most providers notice
+    UNHEARD = auto()  # a plain answer never came, and its provider may write it to the end
+
+
+def fate_of(error: AgentError, is_stream: bool) -> Fate:
+    if error.status not in (None, 200) and error.subtype not in ("timeout", "server_error"):
+        return Fate.REFUSED
+    return Fate.CUT if is_stream else Fate.UNHEARD
+
+
+class Quote(Struct, frozen=True, gc=False):
+    """USD for one attempt."""
+
+    ceiling: float
+    reserve: float  # the same, unless it sets no limit on its output
+    least: float  # what it asks for outright
+    likely: float  # its estimate, if it were cut off at once
+    per_second: float = 0.0  # what that estimate then grows by
+
+
+class Meter:
+    """For the endpoints that have the same model and terms. `own` is what their `params` add."""
+
+    def __init__(
+        self, offer: Offer, own: Extent, price_of: PriceOf, tuning: MeterTuning = MeterTuning()
+    ) -> None:
+        self.offer = offer
+        self.is_free = is_free(offer.price)
+        self._own = own if own != Extent() else None
+        self._price_of = price_of
+        self._tuning = tuning
+        self._window = offer.context_window or tuning.window
+        self._mean = self._fastest = self._largest = self._longest = 0.0
+
+    def counted(self, usage: Usage, seconds: float) -> Usage:
+        """The charge for an answer whose provider has stated its cost or its counts."""
+        tuning, output = self._tuning, usage.output_tokens
+        self._mean += (output - self._mean) * (tuning.weight if self._mean else 1.0)
+        # A short answer's time is mostly the network's, and says little of the model's speed.
+        speed = output / seconds if seconds > 1 else output
+        self._fastest = max(speed, self._fastest * tuning.memory)
+        self._longest = max(output, self._longest * tuning.memory)
+        self._largest = max(usage.input_tokens, self._largest * tuning.memory)
+        return usage if usage.cost is not None else priced(usage, self.offer.price, self._price_of)
+
+    def estimated(self, seen: Usage, extent: Extent, seconds: float, fate: Fate) -> Usage:
+        """The charge for any other attempt. `seen` is what was stated or had arrived."""
+        extent = self._with_own(extent)
+        if extent.outlives and fate is not Fate.REFUSED:
+            return replace(self._ceiling(extent, self._most_output(extent)), estimated=True)
+        output: float = seen.output_tokens
+        if seen.estimated or not output or fate is not Fate.WHOLE:
+            guess = self._output(extent, seconds, fate)
+            guess = max(guess, output * self._tuning.margin if seen.estimated else 0)
+            output = max(output, min(guess, self._most_output(extent)))
+        usage = self._usage(extent, seen.input_tokens or self._likely_prompt(extent), output, 1)
+        if seen.input_tokens:
+            cache = {
+                "cached_tokens": seen.cached_tokens,
+                "cache_write_tokens": seen.cache_write_tokens,
+            }
+            usage = replace(usage, **cache)
+            if type(usage) is Itemised:  # the count says how much of the prompt was written
+                units = dict(usage.units) | {"cache_write_1h": seen.cache_write_tokens}
+                usage = replace(usage, units=tuple((k, units[k]) for k, _ in usage.units))
+        return replace(self._priced(usage), estimated=True)
+
+    def quote(self, extent: Extent, prompt_tokens: int) -> Quote:
+        """`prompt_tokens` is the prompt's rough size."""
+        extent, offer = self._with_own(extent), self.offer
+        most, limit = self._most_output(extent), offer.output_limit(extent.output)
+        reserve = ceiling = self._ceiling(extent, most).cost or 0.0
+        least = offer.most(prompt_tokens, extent.choices * (limit or 0))
+        if extent.outlives:
+            return Quote(ceiling, ceiling, least, ceiling)
+        if limit is None and self._longest:
+            expected = max(self._tuning.expected, self._tuning.margin * self._longest)
+            reserve = self._ceiling(extent, min(most, extent.choices * expected)).cost or 0.0
+        output = min(self._output(extent, 0.0, Fate.CUT), most)
+        likely = self._priced(self._usage(extent, self._likely_prompt(extent), output, 1)).cost
+        rate = (offer.price.output or 0.0) / 1e6
+        return Quote(ceiling, reserve, least, likely or 0.0, rate * self._speed * extent.choices)
+
+    @property
+    def _speed(self) -> float:
+        return max(self._tuning.speed, self._tuning.margin * self._fastest)
+
+    def _with_own(self, extent: Extent) -> Extent:
+        return extent + self._own if self._own else extent
+
+    def _ceiling(self, extent: Extent, output: float) -> Usage:
+        seen = extent.most_prompt + self._tuning.template
+        prompt = self._fitted(self._window if extent.is_open else seen, extent)
+        return self._priced(self._usage(extent, prompt, output, self._tuning.tool_uses))
+
+    def _most_output(self, extent: Extent) -> int:
+        if self.offer.price.output is None:
+            return 0
+        limit = self.offer.output_limit(extent.output)
+        return extent.choices * min(self._tuning.longest if limit is None else limit, self._window)
+
+    def _likely_prompt(self, extent: Extent) -> float:
+        unseen = max(self._tuning.unseen, self._largest) if extent.is_open else 0
+        return self._fitted(extent.likely_prompt + unseen, extent)
+
+    def _fitted(self, prompt: float, extent: Extent) -> float:
+        """Texts to embed have a window each."""
+        return prompt if extent.output == 0 else min(prompt, self._window)
+
+    def _output(self, extent: Extent, seconds: float, fate: Fate) -> float:
+        """Reasoning may be hidden, so it goes by the time taken, and not by what arrived."""
+        tuning = self._tuning
+        if fate is Fate.REFUSED:
+            return 0.0
+        if fate is Fate.WHOLE:
+            return extent.choices * self._speed * seconds
+        usual = tuning.margin * self._mean
+        if fate is Fate.UNHEARD and not usual:
+            usual = self.offer.output_limit(extent.output) or tuning.unheard
+        return extent.choices * max(usual, self._speed * (seconds + tuning.notice))
+
+    def _usage(self, extent: Extent, prompt: float, output: float, tool_uses: int) -> Usage:
+        """With nothing read from the cache, and every token of the dearest kind asked for."""
+        sizes, price = {"input": ceil(prompt), "output": ceil(output)}, self.offer.price
+        is_written = "cache_write_1h" in extent.units or (price.cache_write or 0) > price.input
+        counts = sizes["input"], sizes["output"], 0, 0, sizes["input"] * is_written
+        if not (extent.units or extent.service_tier or extent.models or extent.surcharge != 1):
+            return Usage(*counts)
+        units = tuple((name, sizes.get(UNITS[name].side, tool_uses)) for name in extent.units)
+        own = Itemised(*counts, units=units)
+        passes = (("", own), *((model, own) for model in extent.models)) if extent.models else ()
+        return replace(
+            own, service_tier=extent.service_tier, passes=passes, surcharge=extent.surcharge
+        )
+
+    def _priced(self, usage: Usage) -> Usage:
+        """A provider may answer in the standard tier, whatever it was asked."""
+        charge = priced(usage, self.offer.price, self._price_of)
+        if type(usage) is Itemised and usage.service_tier:
+            standard = self._priced(replace(usage, service_tier=""))
+            return max(charge, standard, key=lambda each: each.cost or 0.0)
+        return charge

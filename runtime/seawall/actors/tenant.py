@@ -1,0 +1,130 @@
+"""The actor of a tenant with limits or a budget. It lives only while its tenant is active."""
+
+from collections.abc import Callable
+from math import inf
+from typing import Protocol, cast
+
+from seawall_machines.admission.tenant import TenantState, TenantTicket
+from seawall_machines.config import Price
+from seawall_machines.failures.errors import AgentError
+from seawall_machines.limits.stated import MINUTE
+from seawall_machines.money.budget import Verdict
+from seawall_machines.money.meter import Meter
+from seawall_machines.money.prices import is_free
+from seawall_machines.routing.routes import Replica
+from seawall_machines.ticket import Ending
+
+from .lease import Lease
+from .timers import Timer, Timers
+
+_READING = 0.05
+
+
+class Supervision(Protocol):
+    """What a tenant's actor asks of the supervisor."""
+
+    timers: Timers
+    wake_fleet: Callable[[], None] | None
+
+    def route_later(self, lease: Lease) -> None: ...
+    def interrupt(self, lease: Lease, ending: Ending, error: AgentError) -> None: ...
+
+
+class Permit(TenantTicket):
+    """A lease's place with its tenant. The lease itself is its place with an endpoint."""
+
+    attempt: Lease
+    has_passed = False  # on entering, with no other call let through beside it
+
+
+class TenantActor:
+    """Every message is taken on its sender's stack, as none waits."""
+
+    def __init__(
+        self,
+        state: TenantState,
+        supervisor: Supervision,
+        ask_store: Callable[[], None],
+        end: Callable[[], object],
+    ) -> None:
+        self.state = state
+        self._supervisor = supervisor
+        self._timers = supervisor.timers
+        self._ask_store, self._end = ask_store, end
+        self._timer: Timer | None = None
+        self._wake_at = self._idle_at = inf
+
+    def enter(self, lease: Lease, meters: tuple[Meter, ...]) -> bool:
+        """Whether it may go on at once. If not, it is routed or interrupted from here."""
+        now, permit = self._timers.now(), Permit(lease, meters)
+        give_up_at = min(lease.demand.deadline, now + lease.plan.policy.max_wait)
+        if error := self.state.enqueue(permit, give_up_at, now):
+            self._supervisor.interrupt(lease, Ending.ABANDONED, error)
+        else:
+            lease.is_with_tenant = True
+            lease.leave_tenant = lambda: self._leave(permit)
+        self.tick(permit)
+        if lease.is_with_tenant:
+            lease.timer = self._timers.at(give_up_at, self._give_up, lease)
+        return permit.has_passed
+
+    def tick(self, entering: Permit | None = None) -> None:
+        state, supervisor, now = self.state, self._supervisor, self._timers.now()
+        state.dispatch(now)
+        granted, state.granted = state.granted, []
+        for permit in cast("list[Permit]", granted):
+            lease = permit.attempt
+            lease.is_with_tenant = False
+            self._timers.cancel(lease.timer)
+            lease.plan.waited_elsewhere(now - permit.queued_at)
+            if permit.must_be_free:
+                lease.plan.keep_to(_is_free)
+            if permit is entering and len(granted) == 1 and not permit.must_be_free:
+                permit.has_passed = True
+            else:
+                supervisor.route_later(lease)
+        while state.refused:
+            ticket, error = state.refused.pop()
+            lease = cast("Permit", ticket).attempt
+            lease.is_with_tenant, lease.leave_tenant = False, None
+            self._timers.cancel(lease.timer)
+            supervisor.interrupt(lease, Ending.ABANDONED, error)
+        if state.budget and state.budget.verdict is Verdict.ASK:
+            self._ask_store()
+        if state.share and state.share.has_news and supervisor.wake_fleet:
+            supervisor.wake_fleet()
+        # After an idle minute its windows are empty, and a new actor would be the same.
+        self._idle_at = inf if state.in_flight or state.waiting else now + MINUTE
+        self._wake_by(min(state.wake_at, self._idle_at))
+
+    def _leave(self, permit: Permit) -> None:
+        self.state.leave(permit, permit.attempt.billed, self._timers.now())
+        self.tick()
+
+    def _give_up(self, lease: Lease) -> None:
+        budget, now = self.state.budget, self._timers.now()
+        is_asking = budget and budget.verdict is Verdict.ASK and not budget.trouble
+        if is_asking and now < lease.demand.deadline:  # reading the store is not queueing
+            when = min(now + _READING, lease.demand.deadline)
+            lease.timer = self._timers.at(when, self._give_up, lease)
+            return
+        error = self.state.refusal(lease.demand, now)
+        self._supervisor.interrupt(lease, Ending.ABANDONED, error)
+
+    def _wake_by(self, when: float) -> None:
+        if when < self._wake_at:
+            self._timers.cancel(self._timer)
+            self._wake_at, self._timer = when, self._timers.at(when, TenantActor._wake, self)
+
+    def _wake(self) -> None:
+        due, self._wake_at = self._wake_at, inf
+        if self._idle_at == inf:
+            self.tick()
+        elif self._idle_at <= due:
+            self._end()
+        else:
+            self._wake_by(self._idle_at)
+
+
+def _is_free(endpoint: Replica) -> bool:
+    return isinstance(price := endpoint.config.price, Price) and is_free(price)
