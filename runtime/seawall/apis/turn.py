@@ -62,6 +62,7 @@ class Turn:
     decoder: ClassVar[msgspec.json.Decoder[Any]]
 
     sent = b""  # the request's body, so that an error's quotes from it are not classified
+    own_names: dict[str, str] | None = None  # of the tools that were renamed for this provider
     finish_reason = ""
     _stopped_by = ""  # the finish reason in the provider's word
     finished = False  # every choice has its finish reason, though usage may still follow
@@ -119,6 +120,7 @@ class Turn:
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
     def start_call(self, id: str | None, name: str, arguments: str) -> ToolCallDelta:
+        name = self.own_names.get(name, name) if self.own_names else name
         call = Call(len(self.calls), id or f"call_{uuid.uuid4().hex[:24]}", name, [arguments])
         self.calls.append(call)
         return ToolCallDelta(call.index, call.id, name, arguments)
