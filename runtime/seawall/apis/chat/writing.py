@@ -35,13 +35,16 @@ class ChatWriter:
         }
         self._with_usage = _wants_usage(request)
         self._tools = request.get("tools") or ()
+        self._wants_old_call = bool(request.get("functions")) and not self._tools
         self._custom_calls: set[int] = set()
         self._role = {"role": "assistant"}  # only the first chunk names the role
 
     def whole(self, reply: Reply) -> bytes:
         reasoning = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
         message = {**reply.message, **reasoning}
-        choice = {"index": 0, "message": message, "finish_reason": reply.finish_reason}
+        if self._wants_old_call and reply.tool_calls:
+            message["function_call"] = message.pop("tool_calls")[0]["function"]
+        choice = {"index": 0, "message": message, "finish_reason": self._finish_reason(reply)}
         fields = {"choices": [choice], "usage": _usage(reply)}
         return encode({**self._head, "object": "chat.completion", **fields})
 
@@ -49,14 +52,21 @@ class ChatWriter:
         change: Json = {"content": delta.text} if delta.text else {}
         if delta.reasoning:
             change["reasoning_content"] = delta.reasoning
-        if delta.tool_calls:
+        if self._wants_old_call:
+            for call in (each for each in delta.tool_calls if each.index == 0):
+                change["function_call"] = {"name": call.name or None, "arguments": call.arguments}
+        elif delta.tool_calls:
             change["tool_calls"] = [self._call(call) for call in delta.tool_calls]
         return self._change(change, None) if change else b""
 
     def end(self, reply: Reply) -> bytes:
         state = {STATE: reply.message[STATE]} if STATE in reply.message else {}
         usage = self._chunk(choices=[], usage=_usage(reply)) if self._with_usage else b""
-        return self._change(state, reply.finish_reason) + usage + DONE
+        return self._change(state, self._finish_reason(reply)) + usage + DONE
+
+    def _finish_reason(self, reply: Reply) -> str:
+        is_old_call = self._wants_old_call and reply.finish_reason == "tool_calls"
+        return "function_call" if is_old_call else reply.finish_reason
 
     def _change(self, change: Json, finish_reason: str | None) -> bytes:
         change, self._role = self._role | change, {}
