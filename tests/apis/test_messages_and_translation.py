@@ -310,7 +310,7 @@ def in_openai(**body):
         (in_anthropic(top_k=3), "top_k"),
         (in_anthropic(tools=[{"type": "web_search_20250305"}]), "web_search"),
         (in_anthropic(messages=[user("Hi"), assistant("{")]), "continue"),
-        (in_anthropic(messages=[user([result("x", PNG)])]), "image"),
+        (in_anthropic(max_tokens=0), "fills the cache"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

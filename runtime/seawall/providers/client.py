@@ -12,14 +12,16 @@ from seawall_machines.failures.errors import ValidationError
 
 from ..apis.codec import Json, plain
 from ..apis.conversation import ChatRequest, Reply, Untranslatable
+from ..apis.names import legalise_names, own_names
 from ..apis.reader import MAX_REPLY_BYTES, Body, Reader, error_body
+from ..apis.reasoning import FIELDS as SWITCHES
 from ..apis.registry import APIS
 from ..apis.turn import Source, Turn
 from ..http.exchange import Exchange
 from ..http.heads import is_header_name, is_header_value
 from ..http.post import Post, fields_of
 from ..http.transport import CONNECT_TIMEOUT
-from .draft import Check
+from .draft import MESSAGES, Check
 from .profiles import profile_for
 
 OnHeaders = Callable[[dict[str, str], bool], object]  # the headers, and whether it is a 2xx
@@ -116,8 +118,9 @@ class ApiClient:
         if request.dialect != self.dialect:
             try:
                 body = APIS[request.dialect].to_common(plain(body))
-                if "thinking" in self._params():  # the default output limit must leave room for it
-                    body["thinking"] = self._params()["thinking"]
+                legalise_names(body)
+                if self.dialect == MESSAGES and "thinking" in self._params():
+                    body["thinking"] = self._params()["thinking"]  # the limit must leave it room
                 body = api.from_common(body)
             except (LookupError, TypeError, AttributeError) as error:
                 problem = f"{type(error).__name__}: {error}"
@@ -152,6 +155,9 @@ class ApiClient:
         own, params = APIS[self._config.dialect], self._config.params
         if own is self._api or not params:
             return params
+        for name in sorted(SWITCHES.intersection(params) - {"reasoning", "reasoning_effort"}):
+            # The server is known to heed its own switch, and may not heed the translation.
+            raise Untranslatable(f"the endpoint's parameter {name!r} belongs to {own.title}")
 
         def translated(extra: Json) -> Json:
             least = own.from_common({"messages": [{"role": "user", "content": "."}]})
@@ -207,6 +213,8 @@ class ApiClient:
         on_headers(headers, is_accepted)
         turn = self._api.turn(self._source, headers, every_event)
         turn.sent = prepared.request.content
+        if prepared.asked.dialect != self.dialect:
+            turn.own_names = own_names(prepared.asked.body)
         if not is_accepted:
             prepared.refusal = await error_body(response, turn)
             raise turn.reported(prepared.refusal, response.status_code)

@@ -1,7 +1,9 @@
-"""OpenAI's chat completions. Its requests are already in the common form."""
+"""OpenAI's chat completions. Its requests are what the common form is modelled on."""
 
 from ..api import Api
+from .from_common import from_common
 from .reading import ChatTurn
+from .to_common import to_common
 from .writing import DONE, ChatWriter, relay
 
 CHAT = Api(
@@ -11,8 +13,8 @@ CHAT = Api(
     prompt_fields=("messages", "system"),
     output_limit_fields=("max_completion_tokens", "max_tokens"),
     stream_options={"include_usage": True},
-    to_common=lambda body: body,
-    from_common=lambda body: body,
+    to_common=to_common,
+    from_common=from_common,
     turn=ChatTurn,
     writer=ChatWriter,
     relay=relay,

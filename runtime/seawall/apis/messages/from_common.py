@@ -1,28 +1,21 @@
 """Translating a request in the common form into an Anthropic messages request."""
 
 import re
+from base64 import b64decode
 from typing import Any
 
 from ..codec import UNREADABLE, Json, decode
 from ..conversation import STATE, Untranslatable
+from ..media import type_of_data
+from ..parameters import digest, refuse_the_rest, spread
 
 STATE_ORIGIN = "anthropic"  # signed thinking is good at every host that serves Claude
 DEFAULT_MAX_TOKENS = 8192  # Anthropic requires a limit
+_LEAST_BUDGET = 1024  # tokens of thinking
 
 _SAME = ("temperature", "top_p", "top_k", "thinking", "output_config", "cache_control")
-# These steer storage, billing and speed, not the answer.
-_INERT = {"stream_options", "store", "metadata", "service_tier", "prediction", "seed"}
-_INERT |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
-_NEUTRAL = {
-    "n": 1,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "logprobs": False,
-    "top_logprobs": 0,
-    "logit_bias": {},
-    "modalities": ["text"],
-    "verbosity": "medium",
-}
+_LONGEST_USER = 256
+_TEXT_TYPES = ("text/", "application/json", "application/xml")
 _SPEAKERS = ("user", "assistant")
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _UNSAFE_IN_ID = re.compile(r"[^a-zA-Z0-9_-]")
@@ -33,16 +26,22 @@ def from_common(request: Json) -> Json:
     body = _conversation(given.pop("messages"))
     budget = given.get("thinking", {}).get("budget_tokens") or 0  # the limit counts thinking too
     old_limit = given.pop("max_tokens", DEFAULT_MAX_TOKENS + budget)
-    body["max_tokens"] = given.pop("max_completion_tokens", old_limit)
+    limit = body["max_tokens"] = given.pop("max_completion_tokens", old_limit)
     for name in _SAME:
         if name in given:
             body[name] = given.pop(name)
+    if budget:
+        body["thinking"] = within_limit(body["thinking"], limit)
+    elif "thinking" in body and "type" not in body["thinking"]:
+        del body["thinking"]  # it only said how to show the thinking
     if body.get("temperature", 0) > 1:
         raise _no("a temperature above 1")
     if stop := given.pop("stop", None):
         body["stop_sequences"] = [stop] if isinstance(stop, str) else stop
     if user := given.pop("safety_identifier", given.pop("user", None)):
-        body["metadata"] = {"user_id": user}
+        # Anthropic wants an opaque id, and no email address.
+        is_taken = len(user) <= _LONGEST_USER and "@" not in user
+        body["metadata"] = {"user_id": user if is_taken else digest(user)}
     if (effort := given.pop("reasoning_effort", None)) == "none":
         body["thinking"] = {"type": "disabled"}
     elif effort:
@@ -50,14 +49,29 @@ def from_common(request: Json) -> Json:
     if (shape := given.pop("response_format", None)) and shape["type"] != "text":
         body.setdefault("output_config", {})["format"] = _format(shape)
     choice, parallel = given.pop("tool_choice", "auto"), given.pop("parallel_tool_calls", True)
-    if tools := given.pop("tools", None):
+    tools = given.pop("tools", None)
+    if isinstance(choice, dict) and (allowed := choice.get("allowed_tools")):
+        names = {each["function"]["name"] for each in allowed["tools"]}
+        tools = [each for each in tools if each.get("function", {}).get("name") in names]
+        choice = allowed["mode"]
+    if tools:
         body["tools"] = [_tool(tool) for tool in tools]
         if choice != "auto" or not parallel:
             body["tool_choice"] = _tool_choice(choice, parallel)
-    for name, value in given.items():
-        if name not in _INERT and value != _NEUTRAL.get(name):
-            raise _no(f"the parameter {name!r}; list it in drop_params to go without it")
+    elif choice not in ("auto", "none"):
+        raise _no("a tool_choice that forces a call, with no tool on offer")
+    spread(given, "reasoning")
+    refuse_the_rest(given, _no)
     return body
+
+
+def within_limit(thinking: Json, limit: int) -> Json:
+    """A budget must be under the output limit, so half of that is then left for the answer."""
+    budget = thinking["budget_tokens"]
+    budget = max(_LEAST_BUDGET, budget if budget < limit else limit // 2)
+    if budget < limit:
+        return thinking | {"budget_tokens": budget}
+    return {"type": "adaptive"}
 
 
 def safe_id(id: str) -> str:
@@ -113,16 +127,21 @@ def _conversation(messages: list[Json]) -> Json:
         blocks = _blocks(content)
         if role == "tool":
             result = {"type": "tool_result", "tool_use_id": ids.result(message["tool_call_id"])}
+            for block in blocks:  # a result is cached whole, or not at all
+                result |= _mark(block)
+                block.pop("cache_control", None)
             role, blocks = "user", [{**result, "content": blocks} if blocks else result]
         elif message.get("name"):
             raise _no("a message's `name`")
-        elif role in ("system", "developer"):
-            system += blocks
-            continue
         elif role == "assistant":
             blocks = _assistant(message, blocks, ids)
-        elif role != "user":
+        elif role not in ("user", "system", "developer"):
             raise _no(f"the role {role!r}")
+        if blocks and not blocks[-1]["type"].endswith("thinking"):
+            blocks[-1] |= _mark(message)
+        if role in ("system", "developer"):
+            system += blocks
+            continue
         if role == last:
             turns[-1]["content"] += blocks
         elif blocks:
@@ -137,21 +156,28 @@ def _conversation(messages: list[Json]) -> Json:
     return {"system": system, "messages": turns} if system else {"messages": turns}
 
 
+def _mark(holder: Json) -> Json:
+    """The mark that asks for the prompt to be cached up to here, if this has one."""
+    return {"cache_control": mark} if (mark := holder.get("cache_control")) else {}
+
+
 def _assistant(message: Json, blocks: list[Json], ids: _Ids) -> list[Json]:
-    if message.get("function_call") or message.get("audio"):
-        raise _no("an assistant's `function_call` or `audio`")
+    if message.get("audio"):
+        raise _no("an assistant's `audio`")
     blocks += _blocks(message.get("refusal"))
     for call in message.get("tool_calls") or ():
         name = call["function"]["name"]
         given = tool_input(name, call["function"].get("arguments") or "")
-        blocks.append(
-            {"type": "tool_use", "id": ids.call(call["id"]), "name": name, "input": given}
-        )
+        use = {"type": "tool_use", "id": ids.call(call["id"]), "name": name, "input": given}
+        blocks.append(use | _mark(call))
     state = message.get(STATE)
     if not state or state["origin"] != STATE_ORIGIN:
         return blocks
     original = [block for block in state["content"] if block.get("text", ".").strip()]
     if _visible(original) == _visible(blocks):
+        marks = [mark for block in blocks if (mark := _mark(block))]
+        if marks and not original[-1]["type"].endswith("thinking"):
+            original[-1] |= marks[-1]
         return original
     # The caller has edited the turn, and the edit stands.
     return [block for block in original if block["type"].endswith("thinking")] + blocks
@@ -175,22 +201,41 @@ def _blocks(content: Any) -> list[Json]:
             image = part[kind]
             url = image if isinstance(image, str) else image["url"]
             new = [{"type": "image", "source": _source(url, _IMAGE_TYPES)}]
-        elif kind == "file" and part[kind].get("file_data", "").startswith("data:"):
-            source = _source(part[kind]["file_data"], ("application/pdf",))
-            new = [{"type": "document", "source": source}]
+        elif kind == "file":
+            new = [_document(part[kind])]
         else:
             raise _no(f"this content of type {kind!r}")
-        if new and "cache_control" in part:
-            new[0]["cache_control"] = part["cache_control"]
         blocks += new
+        if blocks and "cache_control" in part:
+            blocks[-1] |= _mark(part)
     return blocks
+
+
+def _document(file: Json) -> Json:
+    url = file.get("file_data") or file.get("file_url")
+    if not url:
+        raise _no("a file that was uploaded to another provider; give its data")
+    head, _, data = url.partition(";base64,")
+    if data and head.startswith("data:") and head[5:].startswith(_TEXT_TYPES):
+        try:
+            text = b64decode(data).decode()
+        except ValueError:
+            raise _no("a text file that is not UTF-8") from None
+        source = {"type": "text", "media_type": "text/plain", "data": text}
+    elif "file_data" in file and not url.startswith("data:"):
+        raise _no("a file of unknown type; give it as a data URL")
+    else:
+        source = _source(url, ("application/pdf",))
+    return {"type": "document", "source": source}
 
 
 def _source(url: str, accepted: tuple[str, ...]) -> Json:
     if not url.startswith("data:"):
         return {"type": "url", "url": url}
     head, _, data = url.partition(",")
-    media_type = head[5:].partition(";")[0].lower().replace("/jpg", "/jpeg")
+    # OpenAI lets a wrong label pass, where Anthropic compares it with the data.
+    label = head[5:].partition(";")[0].lower().replace("/jpg", "/jpeg")
+    media_type = type_of_data(data) or label
     if media_type not in accepted or not head.endswith(";base64"):
         raise _no(f"data of type {head[5:60]!r}; it takes {', '.join(accepted)}, in base64")
     return {"type": "base64", "media_type": media_type, "data": data}
@@ -211,6 +256,7 @@ def _tool(tool: Json) -> Json:
     function = tool["function"]
     kept = {key: function[key] for key in ("description", "strict") if function.get(key)}
     schema = {"type": "object", **(function.get("parameters") or {"properties": {}})}
+    kept |= _mark(function) | _mark(tool)
     return {"name": function["name"], **kept, "input_schema": schema}
 
 

@@ -1,37 +1,32 @@
 """Translating a request in the common form into a Responses request."""
 
-import hashlib
 from typing import Any
 
 from ..codec import UNREADABLE, Json, decode
 from ..conversation import STATE, Untranslatable
+from ..parameters import LONGEST_USER, fitted, refuse_the_rest
+from ..reasoning import effort_of
 
-_SAME = ("temperature", "top_p", "user", "safety_identifier", "metadata", "service_tier")
-_CACHING = ("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options")
+_SAME = ("temperature", "top_p", "metadata", "prompt_cache_retention", "prompt_cache_options")
+_IDS = ("user", "safety_identifier", "prompt_cache_key")
 # Chat has none of these, but a caller may give them for an endpoint that speaks Responses.
 _OWN = ("reasoning", "include", "truncation", "max_tool_calls", "moderation")
-_INERT = {"stream_options", "store", "prediction", "seed", "cache_control"}
-_NEUTRAL = {
-    "n": 1,
-    "stop": [],
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "logprobs": False,
-    "top_logprobs": 0,
-    "logit_bias": {},
-    "modalities": ["text"],
-}
-_MAX_ID = 64  # characters that OpenAI allows in a call's id
+_TIERS = ("auto", "default", "flex", "scale", "priority", "fast", "ultrafast")
+_AUDIO_TYPES = {"mp3": "mpeg", "m4a": "mp4", "wav": "wav", "webm": "webm", "ogg": "ogg"}
+_LONGEST_ID = 64  # characters that OpenAI allows in a call's id
 
 
 def from_common(request: Json) -> Json:
     given = {name: value for name, value in request.items() if value is not None}
     # Responses keeps prompts unless told not to, and the other APIs' callers do not expect that.
     body: Json = {"input": _items(given.pop("messages")), "store": False}
-    body |= {name: given.pop(name) for name in (*_SAME, *_CACHING, *_OWN) if name in given}
-    if limit := given.pop("max_completion_tokens", given.pop("max_tokens", None)):
+    body |= {name: given.pop(name) for name in (*_SAME, *_OWN) if name in given}
+    body |= {name: fitted(given.pop(name), LONGEST_USER) for name in _IDS if name in given}
+    if given.get("service_tier") in _TIERS:
+        body["service_tier"] = given.pop("service_tier")
+    if (limit := given.pop("max_completion_tokens", given.pop("max_tokens", None))) is not None:
         body["max_output_tokens"] = limit
-    if effort := given.pop("reasoning_effort", None):
+    if effort := effort_of(given.pop("reasoning_effort", None), given.pop("thinking", None)):
         body.setdefault("reasoning", {})["effort"] = effort
     if verbosity := given.pop("verbosity", None):
         body["text"] = {"verbosity": verbosity}
@@ -44,9 +39,9 @@ def from_common(request: Json) -> Json:
             body["tool_choice"] = _tool_choice(choice)
         if not parallel:
             body["parallel_tool_calls"] = False
-    for name, value in given.items():
-        if name not in _INERT and value != _NEUTRAL.get(name):
-            raise _no(f"the parameter {name!r}; list it in drop_params to go without it")
+    elif choice not in ("auto", "none"):
+        raise _no("a tool_choice that forces a call, with no tool on offer")
+    refuse_the_rest(given, _no)
     return body
 
 
@@ -78,8 +73,8 @@ def _items(messages: list[Json]) -> list[Json]:
 
 
 def _turn(message: Json) -> list[Json]:
-    if message.get("function_call") or message.get("audio"):
-        raise _no("an assistant's `function_call` or `audio`")
+    if message.get("audio"):
+        raise _no("an assistant's `audio`")
     text = _text(message.get("content")) + (message.get("refusal") or "")
     items: list[Json] = [{"type": "message", "role": "assistant", "content": text}] if text else []
     for call in message.get("tool_calls") or ():
@@ -124,11 +119,14 @@ def _text(content: str | list[Json] | None) -> str:
 
 
 def _id(id: str) -> str:
-    return id if len(id) <= _MAX_ID else hashlib.sha256(id.encode()).hexdigest()
+    return fitted(id, _LONGEST_ID)
 
 
 def _content(content: str | list[Json] | None) -> str | list[Json]:
-    return [_part(part) for part in content] if isinstance(content, list) else content or ""
+    if not isinstance(content, list):
+        return content or ""
+    mark = "prompt_cache_breakpoint"
+    return [_part(part) | {mark: part[mark]} if mark in part else _part(part) for part in content]
 
 
 def _part(part: Json) -> Json:
@@ -142,6 +140,9 @@ def _part(part: Json) -> Json:
             return {"type": "input_image", "image_url": image["url"], "detail": detail}
         case {"type": "file", "file": file}:
             return {"type": "input_file", **file}
+        case {"input_audio": {"data": data, "format": kind}} if kind in _AUDIO_TYPES:
+            url = f"data:audio/{_AUDIO_TYPES[kind]};base64,{data}"
+            return {"type": "input_audio", "audio_url": url}
     raise _no(f"this content of type {part['type']!r}")
 
 
@@ -157,6 +158,7 @@ def _tool(tool: Json) -> Json:
             schema = function.get("parameters") or {"type": "object", "properties": {}}
             # Here a tool is strict unless it says otherwise.
             strict = bool(function.get("strict"))
+            function.pop("cache_control", None)
             return {"type": "function", **function, "parameters": schema, "strict": strict}
         case {"type": "custom", "custom": {"format": {"grammar": grammar}} as custom}:
             return {"type": "custom", **custom, "format": {"type": "grammar", **grammar}}

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from ..codec import Json
+from ..codec import Json, encode
 from ..conversation import STATE, Untranslatable, function_call
+from ..media import content_of, file_part
+from ..parameters import refuse_the_rest, spread
 from ..state import unseal
 from .custody import NOWHERE, held_elsewhere, holder_of
-from .tools import as_function, custom_arguments, flat_name, members
+from .tools import LOADING_ITEMS, all_tools, as_function, custom_arguments, flat_name, members
 
 _RENAMED = {
     "max_output_tokens": "max_tokens",
@@ -15,13 +17,11 @@ _RENAMED = {
     "user": "user",
     "safety_identifier": "user",
 }
-# These steer storage, caching, billing and hosted tools, or permit what need not be done.
-_INERT = {"store", "metadata", "client_metadata", "service_tier", "stream_options", STATE}
-_INERT |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "storage_routing"}
-_INERT |= {"max_tool_calls", "truncation", "context_management", "include"}
-_INERT |= {"reasoning.summary", "reasoning.generate_summary", "reasoning.context"}
-_INERT |= {"text.verbosity"}  # a hint for OpenAI's models, which frameworks set unasked
-_NEUTRAL = {"background": False, "top_logprobs": 0, "reasoning.mode": "standard"}
+_ALSO_INERT = (
+    *(STATE, "max_tool_calls", "include"),  # of use only with tools that are refused here
+    "text.verbosity",  # a hint for OpenAI's models, which frameworks set unasked
+)
+_AUDIO_FORMATS = {"data:audio/wav": "wav", "data:audio/mpeg": "mp3", "data:audio/mp3": "mp3"}
 _TEXT = ("input_text", "output_text", "text")
 
 
@@ -32,19 +32,21 @@ def to_common(request: Json) -> Json:
         raise held_elsewhere(holder) if holder == NOWHERE else _no(what)
     if "message.output_text.logprobs" in given.get("include", ()):
         raise _no("the logprobs in `include`")
-    for group in ("reasoning", "text"):
-        given |= {f"{group}.{k}": v for k, v in given.pop(group, {}).items() if v is not None}
-    body: Json = {"messages": _messages(given.pop("instructions", ""), given.pop("input", []))}
+    if given.get("prompt_cache_options", {}).get("prewarm"):
+        raise _no("a request that only fills the cache, with `prewarm`")
+    spread(given, "reasoning", "text")
+    functions = _functions(all_tools(given))
+    given.pop("tools", None)
+    instructions, items = given.pop("instructions", ""), given.pop("input", [])
+    body: Json = {"messages": _messages(instructions, items, functions)}
     body |= {new: given.pop(old) for old, new in _RENAMED.items() if old in given}
     if effort := given.pop("reasoning.effort", None):
         body["reasoning_effort"] = effort
     if (shape := given.pop("text.format", None)) and (kind := shape.pop("type")) != "text":
         body["response_format"] = {"type": kind, kind: shape} if shape else {"type": kind}
     choice, parallel = given.pop("tool_choice", "auto"), given.pop("parallel_tool_calls", True)
-    body |= _tools(given.pop("tools", ()), choice, parallel)
-    for name, value in given.items():
-        if name not in _INERT and value != _NEUTRAL.get(name):
-            raise _no(f"the parameter {name!r}; list it in drop_params to go without it")
+    body |= _offered(functions, choice, parallel)
+    refuse_the_rest(given, _no, _ALSO_INERT)
     return body
 
 
@@ -52,39 +54,54 @@ def _no(what: str) -> Untranslatable:
     return Untranslatable(f"only the Responses API has {what}")
 
 
-def _messages(instructions: str, items: str | list[Json]) -> list[Json]:
+def _messages(instructions: str, items: str | list[Json], functions: Json) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     if isinstance(items, str):
         return [*messages, {"role": "user", "content": items}]
-    media: list[Json] = []  # a tool's message holds only text, so these follow the results
     for item in items:
         kind = item.get("type") or "message"
         if kind in ("function_call_output", "custom_tool_call_output"):
-            messages.append(_result(item, media))
+            messages.append(_result(item))
             continue
-        if media:
-            messages.append({"role": "user", "content": media})
-            media = []
+        if kind in LOADING_ITEMS or kind == "tool_search_call":
+            _note_search(messages, kind, item)
+            continue
         role = item["role"] if kind == "message" else "assistant"
         if role == "assistant":
-            _extend_turn(messages, kind, item)
+            _extend_turn(messages, kind, item, functions)
         elif role == "user":
             content = item["content"]
             content = content if type(content) is str else _content(content)
             messages.append({"role": "user", "content": content})
         elif role not in ("system", "developer"):
             raise _no(f"the role {role!r}")
-        elif len(messages) == 1 and messages[0]["role"] == "system":  # many templates take one
-            messages[0]["content"] += "\n\n" + _text(item["content"], "\n\n")
         else:
-            messages.append({"role": "system", "content": _text(item["content"], "\n\n")})
-    if media:
-        messages.append({"role": "user", "content": media})
+            _instruct(messages, _text(item["content"], "\n\n"))
     # A turn that was cut short while it reasoned has nothing that another API would take.
     return [each for each in messages if each["content"] is not None or "tool_calls" in each]
 
 
-def _extend_turn(messages: list[Json], kind: str, item: Json) -> None:
+def _note_search(messages: list[Json], kind: str, item: Json) -> None:
+    """Every tool is offered from the start, so the provider's own searches are left out."""
+    names = _functions(item.get("tools"))
+    words = "\n".join(f"The tool `{name}` is now available." for name in names)
+    if kind == "additional_tools":
+        _instruct(messages, words)
+    elif item.get("execution") == "client" and kind == "tool_search_call":
+        call = item | {"name": "tool_search", "arguments": encode(item["arguments"]).decode()}
+        _extend_turn(messages, "function_call", call, {})
+    elif item.get("execution") == "client":
+        messages.append(_result(item | {"output": words or "No tool was found."}))
+
+
+def _instruct(messages: list[Json], text: str) -> None:
+    if len(messages) == 1 and messages[0]["role"] == "system":  # many templates take one
+        messages[0]["content"] += f"\n\n{text}"
+    else:
+        messages.append({"role": "system", "content": text})
+
+
+def _extend_turn(messages: list[Json], kind: str, item: Json, functions: Json) -> None:
     """Adjacent reasoning, messages and calls are one turn of the assistant's."""
     if not messages or messages[-1]["role"] != "assistant":
         if kind == "message" and type(text := item["content"]) is str:  # most turns are only this
@@ -97,6 +114,8 @@ def _extend_turn(messages: list[Json], kind: str, item: Json) -> None:
         turn["content"] = f"{turn['content']}\n\n{text}" if turn["content"] else text
     elif kind in ("function_call", "custom_tool_call"):
         name = flat_name(item.get("namespace"), item["name"])
+        if name not in functions and item["name"] in functions:
+            name = item["name"]  # OpenAI gives a tool that it has loaded a namespace of its own
         given = item["arguments"] if kind == "function_call" else custom_arguments(item["input"])
         turn.setdefault("tool_calls", []).append(function_call(item["call_id"], name, given))
     elif kind != "reasoning":
@@ -105,14 +124,9 @@ def _extend_turn(messages: list[Json], kind: str, item: Json) -> None:
         turn[STATE] = state
 
 
-def _result(item: Json, media: list[Json]) -> Json:
-    output = item["output"]
-    if not isinstance(output, str):
-        parts = [_part(part) for part in output]
-        output = "\n\n".join(part["text"] for part in parts if part["type"] == "text")
-        if attached := [part for part in parts if part["type"] != "text"]:
-            output = output or "See the attachment that follows."
-            media += [{"type": "text", "text": f"From the call {item['call_id']}:"}, *attached]
+def _result(item: Json) -> Json:
+    if not isinstance(output := item["output"], str):
+        output = content_of([_part(part) for part in output])
     return {"role": "tool", "tool_call_id": item["call_id"], "content": output}
 
 
@@ -143,24 +157,36 @@ def _part(part: Json) -> Json:
             detail = {"original": "high"}.get(part.get("detail", ""), part.get("detail"))
             image = {"url": url} if detail in (None, "auto") else {"url": url, "detail": detail}
             return {"type": "image_url", "image_url": image}
-        case {"type": "input_file", "file_data": str(data)}:
-            file = {"filename": part.get("filename") or "document.pdf", "file_data": data}
-            return {"type": "file", "file": file}
+        case {"type": "input_file"} if source := part.get("file_data") or part.get("file_url"):
+            return file_part(source, part.get("filename"))
         case {"type": "input_audio", "input_audio": audio}:
             return {"type": "input_audio", "input_audio": audio}
+        case {"type": "input_audio", "audio_url": str(url)}:
+            head, _, data = url.partition(";base64,")
+            if kind := _AUDIO_FORMATS.get(head):
+                return {"type": "input_audio", "input_audio": {"data": data, "format": kind}}
     raise _no(f"this part of type {part['type']!r}")
 
 
-def _tools(tools: Any, choice: Any, parallel: bool) -> Json:
+def _functions(tools: Any) -> dict[str, Json]:
     functions: dict[str, Json] = {}
+    owners: dict[str, object] = {}
     for tool, namespace in members(tools):
         if tool["type"] in ("function", "custom"):
-            function = as_function(tool, namespace)
-            if functions.setdefault(function["name"], function) is not function:
+            function, owner = as_function(tool, namespace), (namespace.get("name"), tool["name"])
+            if owners.setdefault(function["name"], owner) != owner:
                 raise _no(f"two tools that would both be called {function['name']!r}")
+            functions[function["name"]] = function  # a search gives a tool that is known again
+        elif tool["type"] == "tool_search":
+            if tool.get("execution") == "client":
+                raise _no("a tool_search that you run yourself; offer it as a function")
         # Codex offers every model a search of OpenAI's own cache, and works without it.
         elif tool["type"] != "web_search" or tool.get("external_web_access") is not False:
             raise _no(f"the tool {tool['type']!r}")
+    return functions
+
+
+def _offered(functions: dict[str, Json], choice: Any, parallel: bool) -> Json:
     if isinstance(choice, dict) and choice["type"] == "allowed_tools":
         allowed = {_chosen(tool) for tool in choice["tools"]}
         functions = {name: each for name, each in functions.items() if name in allowed}

@@ -1,14 +1,14 @@
 """Responses' tools as plain functions, which every model takes, and their calls back again."""
 
-import hashlib
 from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
 
-from ..codec import UNREADABLE, Json, decode, encode
+from ..codec import UNREADABLE, Json, decode, encode, plain
+from ..names import legal_name
 
-_MAX_NAME = 64
+LOADING_ITEMS = ("additional_tools", "tool_search_output")
 
 
 class Declared(Struct, frozen=True):
@@ -20,12 +20,16 @@ class Declared(Struct, frozen=True):
 
 
 def flat_name(namespace: str | None, name: str) -> str:
-    if not namespace:
-        return name
-    flat = f"{namespace.rstrip('_')}__{name.lstrip('_')}"
-    if len(flat) <= _MAX_NAME:
-        return flat
-    return f"{flat[: _MAX_NAME - 9]}_{hashlib.sha256(flat.encode()).hexdigest()[:8]}"
+    return legal_name(f"{namespace.rstrip('_')}__{name.lstrip('_')}") if namespace else name
+
+
+def all_tools(request: Json) -> list[Json]:
+    """The request's own tools, and those that its items have loaded since."""
+    tools = list(request.get("tools") or ())
+    for item in items if isinstance(items := request.get("input"), list) else ():
+        if "tools" in item and (item := plain(item)).get("type") in LOADING_ITEMS:
+            tools += item["tools"]
+    return tools
 
 
 def members(tools: Any) -> Iterator[tuple[Json, Json]]:

@@ -13,7 +13,7 @@ from ..codec import Json, encode, type_of
 from ..conversation import STATE, Delta, Reply, own_usage
 from ..state import seal
 from .custody import NOWHERE, mark
-from .tools import Declared, custom_input, declared
+from .tools import Declared, all_tools, custom_input, declared
 
 KEEPALIVE = event(b'{"type":"keepalive"}', "keepalive")  # Codex does not count a comment
 
@@ -56,7 +56,7 @@ class ResponsesWriter:
 
     @cached_property
     def _tools(self) -> dict[str, Declared]:
-        return declared(self._request.get("tools"))
+        return declared(all_tools(self._request))
 
     def whole(self, reply: Reply) -> bytes:
         output = [self._finished(key, _id(_prefix(key)), reply) for key in _keys(reply)]
