@@ -28,7 +28,6 @@ from .agents.results import (
     MaxUsageError as MaxUsageError,
 )
 from .agents.stream import AgentStream as AgentStream
-from .agents.tools.content import Image as Image
 from .agents.tools.functions import Tool as Tool, idempotency_key as idempotency_key
 from .agents.tools.server_config import MCPServerConfig as MCPServerConfig
 from .apis.conversation import (
@@ -40,6 +39,7 @@ from .apis.conversation import (
     ToolCallDelta as ToolCallDelta,
 )
 from .apis.embeddings.vectors import Embeddings as Embeddings, Vector as Vector
+from .apis.images import Image as Image
 from .auth.credentials import Endpoint as Endpoint
 from .auth.tokens import TokenSource as TokenSource
 from .calls.hooks import (

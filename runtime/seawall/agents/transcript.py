@@ -10,6 +10,7 @@ from seawall_machines.failures.errors import ValidationError
 
 from ..apis.codec import UNREADABLE, encode, plain
 from ..apis.conversation import Prompt, ToolCall, function_call
+from ..apis.images import with_image_parts
 
 Json = dict[str, Any]
 Edit = list[tuple[int, int] | Json]  # slices of the old transcript, and new messages
@@ -27,7 +28,7 @@ def messages_of(prompt: Prompt, what: str) -> list[Json]:
     """A copy, so that neither the host nor the run sees the other's changes."""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
-    messages = plain(list(prompt)) if isinstance(prompt, list | tuple) else []
+    messages = plain(with_image_parts(prompt)) if isinstance(prompt, list | tuple) else []
     if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
         raise ValidationError(f"{what} must be a string, or a list of one or more messages")
     return messages

@@ -15,6 +15,8 @@ UNREADABLE = (ValueError, RecursionError)  # msgspec's and json's errors are Val
 
 
 def _builtin(value: Any) -> Any:
+    if isinstance(value, type):
+        raise TypeError(f"it holds the class {value.__name__}; only response_format may be one")
     if hasattr(value, "model_dump"):  # pydantic, and so the SDKs' own messages
         return value.model_dump(mode="json", exclude_none=True, by_alias=True)
     if isinstance(value, Mapping):

@@ -12,12 +12,15 @@ from seawall_machines.failures.errors import ValidationError
 
 from ..apis.conversation import ChatRequest, Prompt
 from ..apis.embeddings.inputs import Texts
+from ..apis.images import with_image_parts
 from ..apis.registry import APIS
 from ..config.keywords import CALL_KEYWORDS, body_of, check_body
 from .hooks import Hooks, check_hooks
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_SYSTEM_FIELDS = {"anthropic": "system", "responses": "instructions"}
 
 
 class CallOptions(Struct, frozen=True):
@@ -123,6 +126,9 @@ def pop_options(keywords: dict[str, Any]) -> CallOptions:
 
 def chat_request(prompt: Prompt | ChatRequest, params: dict[str, Any]) -> ChatRequest:
     if params:
+        if "system" in params:
+            others = {name: value for name, value in params.items() if name != "system"}
+            return _with_system(chat_request(prompt, others), params["system"])
         params = body_of(params)
         if params.pop("stream", None):
             raise ValidationError("there is no `stream` option; call `runtime.stream` to stream")
@@ -134,10 +140,25 @@ def chat_request(prompt: Prompt | ChatRequest, params: dict[str, Any]) -> ChatRe
     if isinstance(prompt, str):
         params["messages"] = [{"role": "user", "content": prompt}]
     elif isinstance(prompt, (list, tuple)) and prompt:
-        params["messages"] = list(prompt)  # the caller may add to its own while this call waits
+        params["messages"] = with_image_parts(prompt)  # a copy, as the caller may add to its own
     else:
         raise ValidationError("the prompt must be a string, or a list of one or more messages")
     return ChatRequest(params)
+
+
+def _with_system(request: ChatRequest, system: object) -> ChatRequest:
+    """Only Anthropic's API has a field of that name. Elsewhere it would be refused, or ignored."""
+    if not (system is None or isinstance(system, str | list | tuple)):
+        raise wrong_type("system", "a string, or a list of text parts", system)
+    if not system:
+        return request
+    body = request.body
+    if field := _SYSTEM_FIELDS.get(request.dialect):
+        return replace(request, body={**body, field: system})
+    if not isinstance(messages := body.get("messages"), list | tuple):
+        raise wrong_type("a ChatRequest's messages", "a list", messages)
+    first = {"role": "system", "content": system}
+    return replace(request, body={**body, "messages": [first, *messages]})
 
 
 def check_tenant(tenant: object) -> None:

@@ -12,6 +12,8 @@ from typing import Any
 
 from seawall_machines.failures.errors import ValidationError
 
+from ..apis.formats import with_output_schema
+
 CALL_KEYWORDS = frozenset(
     ("model", "request_class", "timeout", "session", "tags", "hooks", "fallbacks", "tenant")
 )
@@ -79,7 +81,7 @@ def body_of(params: Mapping[str, Any]) -> dict[str, Any]:
     body = dict(params)
     if extra := body.pop("extra_body", None):
         body.update(extra)
-    return body
+    return with_output_schema(body) if "response_format" in body else body
 
 
 def check_body(body: Mapping[str, Any]) -> None:

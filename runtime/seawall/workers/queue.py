@@ -11,6 +11,7 @@ from typing import Any
 
 import anyio
 import msgspec
+from msgspec.structs import replace
 
 from seawall_machines.failures.errors import StoreError, ValidationError
 from seawall_machines.jobs import job as life
@@ -18,6 +19,8 @@ from seawall_machines.jobs.job import Job, JobError, JobRequest, JobResult, JobS
 
 from ..apis.codec import encode
 from ..apis.conversation import Prompt
+from ..apis.formats import with_output_schema
+from ..apis.images import with_image_parts
 from ..calls.options import check_tenant
 from ..calls.scope import current_scope
 from ..config.keywords import CALL_KEYWORDS, check_params
@@ -213,6 +216,10 @@ def check_id(id: str, name: str = "a job's id") -> str:
 
 def stored_form(request: JobRequest) -> JobRequest:
     """The request as a worker will read it."""
+    if isinstance(request.prompt, list | tuple):
+        request = replace(request, prompt=with_image_parts(request.prompt))
+    if isinstance(request.params, dict):
+        request = replace(request, params=with_output_schema(request.params))
     if len(text := encode(request)) > MAX_BYTES:
         raise ValidationError(f"the request is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:

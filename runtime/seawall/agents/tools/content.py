@@ -1,14 +1,12 @@
 """What a tool returned, as a model is shown it."""
 
-from base64 import b64encode
 from typing import Any
-
-from msgspec import Struct
 
 from seawall_machines.failures.errors import ValidationError
 
 from ...apis.codec import encode
 from ...apis.conversation import TOOL_IMAGE, ToolCall
+from ...apis.images import Image, data_url
 from ..transcript import Json, tool_result
 
 Content = str | list[str]  # text, or else text followed by each image's data URL
@@ -16,20 +14,6 @@ Content = str | list[str]  # text, or else text followed by each image's data UR
 # What every API takes. Anthropic's limit of 5 MB counts the base64.
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _MAX_IMAGE_BYTES, _MAX_IMAGES = 3_750_000, 20
-
-
-class Image(Struct, frozen=True):
-    """A tool may return one, alone or in a list with its other results."""
-
-    data: bytes
-    media_type: str = "image/png"
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.data, bytes):
-            raise ValidationError(f"an image's data must be bytes, not {type(self.data).__name__}")
-
-    def __repr__(self) -> str:
-        return f"Image({len(self.data)} bytes, {self.media_type!r})"
 
 
 def content_of(output: object, limit: int) -> Content:
@@ -46,7 +30,7 @@ def content_of(output: object, limit: int) -> Content:
             lines.append(f"[{part.media_type}, not shown: {problem}]")
         else:
             lines.append(f"[{part.media_type}]")
-            urls.append(f"data:{part.media_type};base64,{b64encode(part.data).decode()}")
+            urls.append(data_url(part))
     text = capped("\n".join(lines), limit)
     return [text, *urls] if urls else text
 

@@ -31,10 +31,10 @@ from seawall_machines.failures.errors import (
 from seawall_machines.failures.redaction import redact
 
 from ...apis.codec import UNREADABLE, decode, encode
+from ...apis.images import Image
 from ...calls.runtime import Runtime
 from ...providers.roots import with_plain_root
 from ..transcript import Json
-from .content import Image
 from .functions import Offer, current_key
 from .server_config import MCPServerConfig
 
