@@ -46,6 +46,19 @@ REFUSALS = [
     "input_schema does not support oneOf, allOf, or anyOf at the top level",
     "'required' is required to be supplied",
     "This response_format type is unavailable",
+    "field MaxTokens invalid, should be in [1, 100]",
+    "Invalid 'max_output_tokens': expected a value >= 16",
+    "Invalid 'user': string too long",
+    "Unknown parameter: 'messages[0].cache_control'",
+    "invalid beta flag",
+    "Unknown parameter: 'thinking'",
+    "reasoning_effort must be one of 'minimal' or 'max'",
+    "adaptive thinking is not supported",
+    "array schema missing items",
+    "Image URLs are only allowed for messages with role 'user'",
+    "Too many strict tools (2). The maximum number of strict tools supported is 1.",
+    "The compiled grammar is too large",
+    "output_config.format: Extra inputs are not permitted",
 ]
 
 

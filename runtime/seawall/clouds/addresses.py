@@ -21,6 +21,8 @@ _HOSTS = {
     "vertex": r"([a-z]+-[a-z]+\d+-)?aiplatform(\.[a-z0-9-]+\.rep)?\.googleapis\.com",
     "azure": r"[a-z0-9-]+\.(openai|services\.ai|cognitiveservices)\.azure\.(com|us|cn)",
 }
+# Mantle serves most vendors' models at /v1. Only its model cards name those at /openai/v1.
+_MANTLE_V1 = re.compile(r"openai\.gpt-oss|(?!openai\.|xai\.|google\.gemma-[4-9])[a-z]+\.")
 _VERTEX_LOCATION = re.compile(r".*/projects/[^/]+/locations/[^/]+")
 
 
@@ -72,7 +74,9 @@ def completed(config: EndpointConfig) -> EndpointConfig:
         config = replace(config, dialect=CLAUDE)
     if not is_root or names_claude(url):
         return config
-    if config.dialect != CLAUDE:
+    if config.dialect != CLAUDE and cloud == "bedrock-mantle":
+        path += "/v1" if _MANTLE_V1.match(config.upstream_model) else "/openai/v1"
+    elif config.dialect != CLAUDE:
         path += "/endpoints/openapi" if cloud == "vertex" else "/openai/v1"
     elif cloud in ("bedrock-mantle", "azure"):
         path += "/anthropic"

@@ -6,17 +6,19 @@ from typing import Any
 from seawall_machines.config import Dialect
 
 from ..apis.codec import Json, plain
-from ..apis.conversation import Reply, Untranslatable
+from ..apis.conversation import ChatRequest, Reply, Untranslatable
 
 CHAT, MESSAGES, RESPONSES = "openai", "anthropic", "responses"
+BETAS = "anthropic-beta"
 
 Check = Callable[[Reply], Awaitable[str | None]]  # says what is wrong with an answer, if anything
 
 
 class Draft:
-    def __init__(self, body: Json, dialect: Dialect) -> None:
+    def __init__(self, body: Json, dialect: Dialect, betas: str = "") -> None:
         self.body = body  # its values are the caller's, until `own` has copied them
         self.dialect = dialect
+        self.betas = betas  # the caller's `anthropic-beta` header
         self.dropped: list[str] = []
         self.checks: list[Check] = []
         self._owned: set[str] = set()
@@ -74,6 +76,14 @@ class Draft:
             _append(messages[0], text)
         else:
             messages.insert(0, {"role": "system", "content": text})
+
+
+def betas_of(request: ChatRequest) -> str:
+    if request.dialect != MESSAGES:
+        return ""
+    return next(
+        (str(value) for name, value in request.headers.items() if name.lower() == BETAS), ""
+    )
 
 
 def _append(message: Json, text: str) -> None:

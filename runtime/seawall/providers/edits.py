@@ -3,18 +3,30 @@
 Each takes a draft and the detail that the refusal gave, and says whether it changed anything.
 """
 
+import re
+from collections.abc import Callable
 from hashlib import sha256
 
 from ..apis.codec import Json
 from ..apis.conversation import TOOL_IMAGE
+from ..apis.formats import subschemas
+from ..apis.media import with_media_after_results
+from ..apis.messages.from_common import within_limit
+from ..apis.parameters import LONGEST_USER, fitted
 from ..apis.registry import APIS
-from .draft import MESSAGES, RESPONSES, Draft
+from .draft import BETAS, MESSAGES, RESPONSES, Draft
 
 # Google documents this for a call that Gemini did not write.
 _UNSIGNED = "skip_thought_signature_validator"
 _THINKING = ("thinking", "redacted_thinking")
 _CHAT_FIELDS = {"role", "content", "name", "tool_calls", "tool_call_id", "function_call", "prefix"}
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_LEAST_OUTPUT = 16  # the lowest limit that OpenAI's Responses takes; none is raised further
+# The families of betas that AWS documents for Claude.
+_BEDROCK_BETAS = (
+    *("computer-use-", "token-efficient-tools-2025", "interleaved-thinking-", "output-128k-"),
+    *("dev-full-thinking-", "context-1m-", "context-management-", "effort-"),
+    *("tool-search-tool-", "tool-examples-"),
+)
 
 
 # Parameters.
@@ -22,17 +34,6 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 def drop(name: str, draft: Draft, _: str) -> bool:
     return draft.drop(name)
-
-
-def drop_effort(draft: Draft, _: str) -> bool:
-    if draft.body.get("reasoning_effort") in _EFFORTS:
-        return draft.drop("reasoning_effort")
-    holder = draft.own("output_config" if draft.dialect == MESSAGES else "reasoning")
-    if not holder or holder.get("effort") not in _EFFORTS:
-        return False
-    del holder["effort"]
-    draft.dropped.append("reasoning_effort")
-    return True
 
 
 def drop_second_sampler(draft: Draft, _: str) -> bool:
@@ -66,29 +67,80 @@ def cap_output(draft: Draft, most: str) -> bool:
     fields = APIS[draft.dialect].output_limit_fields
     over = [name for name in fields if (draft.body.get(name) or 0) > int(most) > 0]
     draft.body.update(dict.fromkeys(over, int(most)))
+    if over and draft.dialect == MESSAGES and "budget_tokens" in (draft.own("thinking") or ()):
+        draft.body["thinking"] = within_limit(draft.body["thinking"], int(most))
     return bool(over)
 
 
-def think_adaptively(draft: Draft, _: str) -> bool:
-    thinking = draft.own("thinking")
-    if not thinking or thinking["type"] != "enabled":
+def cap_output_below(draft: Draft, bound: str) -> bool:
+    return cap_output(draft, str(int(bound) - 1))
+
+
+def raise_output(draft: Draft, least: str) -> bool:
+    fields, floor = APIS[draft.dialect].output_limit_fields, int(least or _LEAST_OUTPUT)
+    if not least and draft.dialect != RESPONSES:
         return False
-    thinking["type"] = "adaptive"
-    if thinking.pop("budget_tokens", None):
-        draft.dropped.append("thinking.budget_tokens")
+    under = [name for name in fields if 0 < (draft.body.get(name) or 0) < floor <= _LEAST_OUTPUT]
+    draft.body.update(dict.fromkeys(under, floor))
+    return bool(under)
+
+
+def shorten_user(draft: Draft, _: str) -> bool:
+    ids = {name: draft.own(name) for name in ("user", "safety_identifier", "prompt_cache_key")}
+    long = {name: id for name, id in ids.items() if id and len(id) > LONGEST_USER}
+    draft.body |= {name: fitted(id, LONGEST_USER) for name, id in long.items()}
+    return bool(long)
+
+
+def drop_cache_marks(draft: Draft, _: str) -> bool:
+    holders = [draft.body, *(draft.own("tools") or ())]
+    if isinstance(system := draft.own("system"), list):
+        holders += system
+    for message in _items(draft) if draft.dialect == RESPONSES else draft.messages():
+        holders += [message, *_blocks(message), *(message.get("tool_calls") or ())]
+    marked = [each for each in holders if "cache_control" in each]
+    for holder in marked:
+        del holder["cache_control"]
+    if marked:
+        draft.dropped.append("cache_control")
+    return bool(marked)
+
+
+def drop_betas(draft: Draft, named: str) -> bool:
+    """Those that the refusal names, or else all. A field that needs one is then refused by name."""
+    refused = re.findall(r"[\w-]+", named)
+    return _keep_betas(draft, lambda beta: bool(refused) and beta not in refused)
+
+
+def keep_bedrock_betas(draft: Draft, _: str) -> bool:
+    """Bedrock does not say which one it refuses."""
+    return _keep_betas(draft, lambda beta: beta.startswith(_BEDROCK_BETAS))
+
+
+def _keep_betas(draft: Draft, is_kept: Callable[[str], bool]) -> bool:
+    betas = draft.betas.replace(",", " ").split()
+    if not (dropped := [beta for beta in betas if not is_kept(beta)]):
+        return False
+    draft.betas = ",".join(filter(is_kept, betas))
+    draft.dropped += [f"{BETAS}: {beta}" for beta in dropped]
     return True
 
 
-def drop_disabled_thinking(draft: Draft, _: str) -> bool:
-    return (draft.own("thinking") or {}).get("type") == "disabled" and draft.drop("thinking")
-
-
-def think_only_in_streams(draft: Draft, _: str) -> bool:
-    if draft.body.get("stream") or draft.body.get("enable_thinking") is False:
-        return False
-    draft.drop("enable_thinking")
-    draft.body["enable_thinking"] = False
-    return True
+def complete_schemas(draft: Draft, _: str) -> bool:
+    """Spell out what JSON Schema lets go unsaid, such as that an array may hold anything."""
+    roots = [definition[key] for definition, key in draft.tools()]
+    has_changed = any("type" not in root for root in roots)
+    for root in roots:
+        root.setdefault("type", "object")
+        if root["type"] == "object" and "properties" not in root:
+            root["properties"], has_changed = {}, True
+    if shape := draft.output_format():
+        roots.append(shape["schema"])
+    for schema in [*subschemas(roots)]:
+        kinds = schema.get("type")
+        if "items" not in schema and "array" in (kinds if isinstance(kinds, list) else [kinds]):
+            schema["items"], has_changed = {}, True
+    return has_changed
 
 
 def mention_json(draft: Draft, _: str) -> bool:
@@ -158,11 +210,17 @@ def name_results(draft: Draft, _: str) -> bool:
     return has_changed
 
 
+def move_media_after_results(draft: Draft, _: str) -> bool:
+    messages = draft.messages()
+    moved = draft.body["messages"] = with_media_after_results(messages)
+    return len(moved) > len(messages)
+
+
 def drop_tool_images(draft: Draft, _: str) -> bool:
     """The model is told what it has missed. An image of the caller's own is never left out."""
     has_changed = False
     for message in _items(draft) if draft.dialect == RESPONSES else draft.messages("user"):
-        parts = _blocks(message) if "content" in message else []
+        parts = _blocks(message)
         shown = [
             place
             for place in range(1, len(parts))
@@ -255,11 +313,6 @@ def _drop_thinking(draft: Draft, messages: list[Json]) -> bool:
     return has_changed
 
 
-def pause_thinking(draft: Draft, _: str) -> bool:
-    """A turn that began without thinking has to end without it."""
-    return (draft.own("thinking") or {}).get("type") == "enabled" and draft.drop("thinking")
-
-
 def drop_reasoning_items(draft: Draft, _: str) -> bool:
     """The items that came with the reasoning are refused without it, unless their ids go too."""
     items = _items(draft)
@@ -274,7 +327,7 @@ def drop_reasoning_items(draft: Draft, _: str) -> bool:
 
 
 def _blocks(message: Json) -> list[Json]:
-    return content if isinstance(content := message["content"], list) else []
+    return content if isinstance(content := message.get("content"), list) else []
 
 
 def _items(draft: Draft) -> list[Json]:

@@ -10,7 +10,8 @@ from msgspec import Struct
 from seawall_machines.config import Dialect
 
 from ..apis.conversation import TOOL_IMAGE
-from . import edits, guarantees
+from ..apis.reasoning import EFFORTS, FIELDS as SWITCHES
+from . import edits, efforts, guarantees
 from .draft import CHAT, MESSAGES, RESPONSES, Draft
 
 
@@ -24,7 +25,7 @@ class Reach(Enum):
 
 class Fix(Struct, frozen=True, eq=False):
     name: str
-    says: str  # a pattern of the refusal's words; its group, if any, is the edit's detail
+    says: str  # a pattern of the refusal's words; a group that matches is the edit's detail
     edit: Callable[[Draft, str], bool] | None = None
     reach: Reach = Reach.ALL
     dialects: tuple[Dialect, ...] = (CHAT, MESSAGES, RESPONSES)  # the APIs that it arises in
@@ -82,10 +83,18 @@ _SAMPLING = "temperature top_p top_k min_p seed frequency_penalty presence_penal
 _SAMPLING += " repetition_penalty random_seed verbosity"
 # These steer storage, caching and speed, not the answer.
 _INERT = "store metadata user safety_identifier service_tier prediction"
-_INERT += " prompt_cache_key prompt_cache_retention"
+_INERT += " prompt_cache_key prompt_cache_retention prompt_cache_options"
+_INERT += " cache_control context_management"
 _SCHEMAS = ("response_format", "output_config", "text", "tools")
 _FOREIGN = "reasoning_content|reasoning_details|reasoning|extra_content|refusal|annotations"
 _BAD_SIGNATURE = r"invalid `(?:signature|data)` in `(?:redacted_)?thinking` block"
+_OUTPUT = r"max(?:imum)?[_ ]?(?:completion|output|new)?[_ ]?tokens"
+_EFFORT = r"(?:reasoning[._ ]?effort|effort (?:level|parameter)|output_config\.effort)"
+_LEVEL = f"(?:{'|'.join(EFFORTS)})"
+_EFFORT_FIELDS = ("reasoning_effort", "reasoning", "output_config")
+_OTHER_SWITCHES = tuple(sorted(SWITCHES - {"reasoning_effort"}))
+_TOO_COMPLEX = r"compiled grammar is too large|schemas? contains? too many|schema is too complex"
+_OTHER_ROUTE = r"isn't supported on this route|does not support the '[\w/]{0,20}?/v1/%s' api"
 
 _chat = partial(Fix, dialects=(CHAT,))
 _messages = partial(Fix, dialects=(MESSAGES,))
@@ -103,13 +112,14 @@ _TABLE = [
         "responses_api",
         r"only (?:supported|available) (?:in|on|via) (?:the )?/?(?:v1/)?responses"
         r"|use (?:the )?(?:/?v1/responses|responses api)"
-        r"|not supported in the v1/chat/completions endpoint",
+        r"|not supported in the v1/chat/completions endpoint|" + _OTHER_ROUTE % "chat/completions",
         reach=Reach.ALIKE,
         moves_to=RESPONSES,
     ),
     Fix(
         "chat_api",
-        r"(?:does not support|not supported (?:in|by|via)|not support) (?:the )?responses api",
+        r"(?:does not support|not supported (?:in|by|via)|not support) (?:the )?responses api|"
+        + _OTHER_ROUTE % "responses",
         dialects=(RESPONSES,),
         moves_to=CHAT,
     ),
@@ -134,39 +144,103 @@ _TABLE = [
     ),
     Fix(
         "model_output_limit",
-        r"(?:supports at most|valid range of max_tokens is \[1,|max_tokens should be \[1,"
-        r"|max_tokens: \d+ >|max_(?:completion_)?tokens` must be less than or equal to) `?(\d{3,7})"
-        r"(?= completion tokens|\]|, which is the maximum|`)",
+        r"supports at most (\d{3,7}) completion tokens"
+        rf"|{_OUTPUT}: \d+ > (\d{{3,7}}), which is the maximum"
+        rf"|{_OUTPUT}\b[^\d.]{{0,60}}?(?:\[1, ?|less than or equal to `?|model limit of )"
+        r"(\d{3,7})\b"
+        rf"|{_OUTPUT}': integer above maximum value\. expected a value <= (\d{{3,7}})\b",
         edits.cap_output,
         Reach.ALIKE,
+    ),
+    Fix(
+        "model_output_range",
+        rf"{_OUTPUT} value of \d+ but the supported range is from 1 \S+ to (\d{{3,7}}) \(exclusive",
+        edits.cap_output_below,
+        Reach.ALIKE,
+    ),
+    Fix(
+        "least_output_limit",
+        rf"{_OUTPUT}\b.{{0,60}}?(?:>=|at least|greater than or equal to) (\d\d?)\b",
+        edits.raise_output,
+    ),
+    Fix(
+        "short_user",
+        r"'(?:user|safety_identifier|prompt_cache_key)': string too long",
+        edits.shorten_user,
+    ),
+    Fix(
+        "no_cache_marks",
+        r"(?:unknown|unsupported|unrecognized|not permitted|extra_forbidden).{0,120}?cache_control"
+        r"|cache_control[\w.]{0,30}\W{1,3}(?:is unsupported|is not supported|extra inputs)",
+        edits.drop_cache_marks,
+        Reach.ALIKE,
+        marks=(b'"cache_control"',),
+        after="no_cache_control",
+    ),
+    _messages(
+        "no_named_betas",
+        r"unexpected value\(s\) ([\w`, -]{1,1000}) for the `anthropic-beta` header",
+        edits.drop_betas,
+        Reach.ALIKE,
+    ),
+    _messages("bedrock_betas", r"invalid beta flag", edits.keep_bedrock_betas, Reach.ALIKE),
+    _messages(
+        "no_betas", r"invalid beta flag", edits.drop_betas, Reach.ALIKE, after="bedrock_betas"
+    ),
+    # How much to reason.
+    _chat(
+        "switch_by_effort",
+        "|".join(map(_unknown, _OTHER_SWITCHES)),
+        efforts.switch_by_effort,
+        Reach.ALIKE,
+        fields=_OTHER_SWITCHES,
+    ),
+    Fix(
+        "nearest_effort",
+        rf"(?:{_EFFORT}|unsupported value: '{_LEVEL}').{{0,160}}?"
+        r"(?:(?:supported|valid) (?:values|levels)(?: are)?|one of|should be)"
+        rf"((?:(?:\W{{1,6}}(?:or|and))?\W{{1,6}}{_LEVEL}\b){{1,7}})",
+        efforts.use_nearest_effort,
+        Reach.ALIKE,
+        fields=_EFFORT_FIELDS,
     ),
     Fix(
         "no_reasoning_effort",
         _unknown("reasoning_effort")
         + r"|unsupported (?:parameter|value): 'reasoning[._]effort'"
-        + r"|does not support (?:thinking|the effort parameter)|think value \S+ is not supported",
-        edits.drop_effort,
+        + rf"|{_EFFORT}\W{{0,3}}(?:is not (?:enabled|supported)|must be one of|is set)"
+        + r"|does not support (?:thinking|the effort parameter)|think value \S+ is not supported"
+        + r"|reasoning is mandatory|only works in thinking mode",
+        efforts.drop_effort,
         Reach.ALIKE,
-        fields=("reasoning_effort", "reasoning", "output_config"),
+        fields=_EFFORT_FIELDS,
+        after="nearest_effort",
+    ),
+    _messages(
+        "thinking_budget",
+        r"adaptive thinking is not supported|thinking: input tag 'adaptive'",
+        efforts.think_on_a_budget,
+        Reach.ALIKE,
+        fields=("thinking",),
     ),
     Fix(
         "adaptive_thinking",
         r"thinking\.type\W+enabled\W+(?:is not supported|allowed: adaptive)",
-        edits.think_adaptively,
+        efforts.think_adaptively,
         Reach.ALIKE,
         fields=("thinking",),
     ),
     Fix(
         "always_thinking",
         r"thinking\.type\.disabled\W+is not supported",
-        edits.drop_disabled_thinking,
+        efforts.drop_disabled_thinking,
         Reach.ALIKE,
         fields=("thinking",),
     ),
     _chat(
         "thinking_only_in_streams",
         r"enable_thinking must be set to false for non-stream",
-        edits.think_only_in_streams,
+        efforts.think_only_in_streams,
         Reach.ALIKE,
     ),
     _chat("mention_json", r"must contain the word 'json'", edits.mention_json, Reach.NONE),
@@ -175,6 +249,13 @@ _TABLE = [
         r"when using `tool_choice`, `tools` must be set|only allowed when 'tools' are specified"
         r"|\[\] is too short - 'tools'|'tools': empty array|`tools` must not be an empty array",
         edits.drop_idle_tool_settings,
+    ),
+    Fix(
+        "complete_schemas",
+        r"array schema missing items|object schema missing properties|\.items: missing field"
+        r"|schema must be a json schema of 'type: \"object\"'",
+        edits.complete_schemas,
+        fields=_SCHEMAS,
     ),
     # Messages.
     _chat(
@@ -232,6 +313,12 @@ _TABLE = [
         edits.legalise_ids,
         marks=(b'call_id"', b'"tool_use_id"'),
     ),
+    _chat(
+        "media_after_results",
+        r"image urls are only allowed for messages with role 'user'",
+        edits.move_media_after_results,
+        marks=(b'"tool_call_id"',),
+    ),
     Fix(
         "no_tool_images",
         r"(?:not|n't) support (?:image|vision|multi-?modal)|image inputs? (?:is|are) not supported"
@@ -286,7 +373,7 @@ _TABLE = [
     Fix(
         "turn_without_thinking",
         r"expected `thinking` or `redacted_thinking`, but found",
-        edits.pause_thinking,
+        efforts.pause_thinking,
         Reach.NONE,
     ),
     Fix(
@@ -337,17 +424,41 @@ _TABLE = [
     Fix(
         "schema_not_strict",
         r"'(?:required|additionalProperties)' is required to be supplied"
-        r"|in context=[^\n]{0,300}? is not permitted",
+        r"|in context=[^\n]{0,300}?"
+        r"(?: is not permitted|schema must have a 'type' key)",
         guarantees.relax_strictness,
         Reach.NONE,
     ),
-    _chat(
+    Fix(
+        "fewer_strict_tools",
+        r"too many strict tools(?:[^\"]{0,80}? supported is (\d{1,4}))?",
+        guarantees.relax_extra_tools,
+        marks=(b'"strict"',),
+    ),
+    Fix("tools_too_complex", _TOO_COMPLEX, guarantees.relax_tools, Reach.NONE),
+    _messages(
+        "no_strict_tools",
+        r"\.strict: extra inputs are not permitted|does not support strict tools",
+        guarantees.relax_tools,
+        Reach.ALIKE,
+        marks=(b'"strict"',),
+    ),
+    _messages(
+        "schema_too_complex",
+        rf"{_TOO_COMPLEX}|'additionalProperties: \w+' is not supported|circular reference detected",
+        guarantees.describe_schema,
+        Reach.NONE,
+        after="tools_too_complex",
+    ),
+    Fix(
         "schema_in_prompt",
         r"response_format type is unavailable|does not support response format `json_schema`"
-        r"|'json_schema' is not supported with this model",
+        r"|'json_schema' is not supported with this model"
+        r"|output_config\.format: extra inputs|does not support output[ _]format",
         guarantees.describe_schema,
         Reach.ALIKE,
-        fields=("response_format",),
+        dialects=(CHAT, MESSAGES),
+        fields=("response_format", "output_config"),
     ),
 ]
 FIXES = {fix.name: fix for fix in _TABLE}

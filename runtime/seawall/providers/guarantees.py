@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from ..apis.codec import Json, encode
 from ..apis.conversation import Reply, Untranslatable
-from .draft import CHAT, MESSAGES, Draft
+from ..apis.formats import subschemas
+from .draft import CHAT, MESSAGES, RESPONSES, Draft
 from .roots import with_plain_root
 from .schemas import breach, first_look
 
@@ -17,6 +17,7 @@ _LIMITS = (
     *("contains", "minContains", "maxContains", "minProperties", "maxProperties"),
     *("propertyNames", "dependentRequired", "not"),
 )
+_STRICT_TOOLS = 20  # the most that Claude takes
 
 
 def ask_for_call(draft: Draft, _: str) -> bool:
@@ -59,7 +60,7 @@ def describe_limits(draft: Draft, _: str) -> bool:
     has_changed = False
     for holder, key, tool in _enforced(draft):
         original = encode(holder[key])
-        for schema in _subschemas(holder[key]):
+        for schema in subschemas(holder[key]):
             _loosen(schema)
         if encode(holder[key]) != original:
             _check_against(draft, original, tool)
@@ -79,18 +80,6 @@ def _loosen(schema: Json) -> None:
         schema.pop("discriminator", None)
     if schema.get("properties"):  # to close an object that lists no keys would leave it empty
         schema.setdefault("additionalProperties", False)
-
-
-def _subschemas(schema: Any) -> Iterator[Json]:
-    if isinstance(schema, list):
-        for each in schema:
-            yield from _subschemas(each)
-    elif isinstance(schema, dict):
-        yield schema
-        for name in ("properties", "$defs", "definitions"):
-            yield from _subschemas(list(schema.get(name, {}).values()))
-        for name in ("items", "prefixItems", "anyOf", "allOf", "oneOf"):
-            yield from _subschemas(schema.get(name))
 
 
 def describe_choices(draft: Draft, _: str) -> bool:
@@ -114,13 +103,40 @@ def relax_strictness(draft: Draft, _: str) -> bool:
     return bool(strict)
 
 
+def relax_extra_tools(draft: Draft, most: str) -> bool:
+    return _relax_tools(draft, int(most or _STRICT_TOOLS))
+
+
+def relax_tools(draft: Draft, _: str) -> bool:
+    return _relax_tools(draft, 0)
+
+
+def _relax_tools(draft: Draft, kept: int) -> bool:
+    """There may be hundreds, so a schema is not looked at until its tool is called."""
+    relaxed = [each for each in draft.tools() if each[0].get("strict")][kept:]
+    for definition, key in relaxed:
+        draft.check(partial(_breach, encode(definition[key]), definition["name"]))
+        definition["strict"] = False
+    if kept or draft.dialect != MESSAGES:
+        return bool(relaxed)
+    # Some clouds do not know the field at all.
+    return bool([each.pop("strict") for each, _ in draft.tools() if "strict" in each])
+
+
 def describe_schema(draft: Draft, _: str) -> bool:
-    if draft.dialect != CHAT or not (shape := draft.output_format()):
+    if draft.dialect == RESPONSES or not (shape := draft.output_format()):
         return False
     schema = encode(shape["schema"])
     _check_against(draft, schema, None)
-    draft.instruct(f"Answer with JSON alone, which satisfies this JSON Schema: {schema.decode()}")
-    draft.body["response_format"] = {"type": "json_object"}
+    words = f"Answer with JSON alone, which satisfies this JSON Schema: {schema.decode()}"
+    if draft.dialect == CHAT:
+        draft.instruct(words)
+        draft.body["response_format"] = {"type": "json_object"}
+        return True
+    draft.instruct(f"{words}\nDo not put it in a code block.")
+    del draft.body["output_config"]["format"]
+    if not draft.body["output_config"]:
+        del draft.body["output_config"]
     return True
 
 

@@ -16,8 +16,9 @@ from seawall_machines.failures.errors import AgentError, ValidationError
 
 from ..apis.codec import decode, plain
 from ..apis.conversation import ChatRequest
+from ..apis.reasoning import FIELDS as SWITCHES
 from .client import Prepared
-from .draft import RESPONSES, Draft
+from .draft import BETAS, RESPONSES, Draft, betas_of
 from .fixes import FIXES, Fix, Reach
 
 MAX_LESSONS = 64
@@ -27,6 +28,8 @@ _MAX_REFUSAL = 4000  # bytes that are read
 
 MALFORMED = (LookupError, TypeError, AttributeError, RecursionError)
 
+_MODES = (*sorted(SWITCHES), "output_config")
+_MODE_KEYS = ("effort", "type", "enabled", "max_tokens", "enable_thinking", "thinking")
 _FIXABLE = ("invalid_request", "model_not_found", "max_tokens", "context_length", "server_error")
 _ABOUT_A_THING = re.compile(r"model_not_found|\bmodel\b.{0,200}(not exist|not found)|with id", re.I)
 _CONDITION = re.compile(
@@ -59,7 +62,8 @@ class CallFixes(Struct):
         text = text.replace("\\n", " ").replace("\\", "")  # gateways nest JSON in JSON
         text = text.replace("u003e", ">").replace("u0027", "'")
         fields = frozenset(asked.body) if _CONDITION.search(error.message) else frozenset()
-        new = list(self._named(text, refused.request.content, dialect))
+        betas = refused.request.headers.get(BETAS, "") if betas_of(asked) else ""
+        new = list(self._named(text, refused.request.content, dialect, betas))
         if not new and dialect == RESPONSES and _has_no_path(error, text):
             new = [] if "chat_api" in self.lessons else [Lesson(FIXES["chat_api"])]
         for lesson in new:
@@ -70,7 +74,7 @@ class CallFixes(Struct):
         self.resends += bool(new)
         return bool(new)
 
-    def _named(self, text: str, sent: bytes, dialect: Dialect) -> Iterator[Lesson]:
+    def _named(self, text: str, sent: bytes, dialect: Dialect, betas: str) -> Iterator[Lesson]:
         request, draft = Request(sent), None
         made: list[Fix] = []
         for fix, found in _mentioned(text, dialect):
@@ -79,8 +83,8 @@ class CallFixes(Struct):
             if fix.name in self.lessons:  # it was not the cause, or not all of it
                 self.lessons[fix.name].is_trusted = False
                 continue
-            detail = (found[1] or "") if found.re.groups else ""
-            draft = draft or Draft(decode(sent), dialect)
+            detail = next(filter(None, found.groups()), "")
+            draft = draft or Draft(decode(sent), dialect, betas)
             try:
                 if fix.edit and not fix.edit(draft, detail):
                     continue
@@ -129,10 +133,10 @@ class Lessons:
 def mode_of(request: ChatRequest) -> str:
     """A request's reasoning settings, in any API's words, and the betas that it asks for."""
     body, mode = request.body, str(hash(tuple(request.headers.items())))
-    for name in ("reasoning_effort", "reasoning", "thinking", "enable_thinking", "output_config"):
+    for name in _MODES:
         if body.get(name) is not None:
             value = plain(body[name])
             if isinstance(value, dict):
-                value = value.get("effort") or value.get("type") or value.get("enabled")
+                value = next((value[key] for key in _MODE_KEYS if key in value), None)
             mode += "" if value is None else f"{name}={value!s:.20};"
     return mode

@@ -26,6 +26,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     embedding_format: str = "base64"  # the `encoding_format` of its packed vectors
     # What it refuses whatever the model, by the names in `FIXES`. The rest is learned.
     fixes: Sequence[str] = ()
+    # The same for limits that its own API's callers know of, and so only translated requests break.
+    translation_fixes: Sequence[str] = ()
 
     # With no config, the model "name/MODEL" is served at `base_url`. The environment variables
     # NAME_BASE_URL and NAME_API_KEY give another address and the key.
@@ -52,8 +54,12 @@ _AZURE_OPENAI_HOSTS = [
 _AZURE_KEY = {"openai": "api-key", "responses": "api-key"}
 # OpenAI's reasoning models refuse `max_tokens`, and some other servers know nothing else.
 _NEW_LIMIT = "max_completion_tokens"
+_OPENAI_LIMITS = ("least_output_limit", "complete_schemas")
 _AZURE_OPENAI = Profile(
-    min_api_version="2024-09", key_headers=_AZURE_KEY, output_limit_field=_NEW_LIMIT
+    min_api_version="2024-09",
+    key_headers=_AZURE_KEY,
+    output_limit_field=_NEW_LIMIT,
+    translation_fixes=_OPENAI_LIMITS,
 )
 
 # The first row that matches is the one that counts.
@@ -61,6 +67,7 @@ PROFILES = [
     Profile(
         hosts=("api.openai.com", "*.api.openai.com"),
         output_limit_field=_NEW_LIMIT,
+        translation_fixes=_OPENAI_LIMITS,
         name="openai",
         base_url="https://api.openai.com/v1",
     ),
@@ -70,6 +77,7 @@ PROFILES = [
         base_url="https://api.anthropic.com",
         dialect="anthropic",
         fixes=("schema_without_limits",),
+        translation_fixes=("fewer_strict_tools",),
     ),
     Profile(
         hosts=("generativelanguage.googleapis.com",),

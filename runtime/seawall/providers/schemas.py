@@ -95,7 +95,10 @@ def first_look(schema: bytes) -> tuple[str | None, bool]:
 
 async def breach(schema: bytes, text: str) -> str | None:
     """What is wrong with the text, as the end of a sentence. `schema` is from `codec.encode`."""
-    if first_look(schema)[1]:
+    fault, is_quick = first_look(schema)
+    if fault:
+        return f"cannot be checked, as {fault}"
+    if is_quick:
         with suppress(TooSlow):
             return _briefly(lambda: _breach(schema, text))
     import anyio

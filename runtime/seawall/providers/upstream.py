@@ -5,15 +5,17 @@ from functools import cached_property
 
 import anyio
 import httpx
+from msgspec.structs import replace
 
 from seawall_machines.config import Dialect, EndpointConfig
 from seawall_machines.failures.errors import error_for
 
 from ..apis.codec import Json, encode
 from ..apis.conversation import ChatRequest, Reply, Untranslatable
+from ..apis.names import legal_name
 from .client import ApiClient, Prepared
 from .counter import TokenCounter
-from .draft import CHAT, RESPONSES, Draft
+from .draft import BETAS, CHAT, RESPONSES, Draft, betas_of
 from .embedder import Embedder
 from .fixes import FIXES
 from .lessons import MALFORMED, CallFixes, Lesson, Lessons
@@ -28,7 +30,9 @@ class Upstream:
         self._own = ApiClient(config, config.dialect, transport)
         self._clients = {config.dialect: self._own}
         self.url = self._own.url
-        self._known = [Lesson(FIXES[name]) for name in profile_for(config).fixes]
+        profile = profile_for(config)
+        self._known = [Lesson(FIXES[name]) for name in profile.fixes]
+        self._after_translation = [Lesson(FIXES[name]) for name in profile.translation_fixes]
         self._lessons = Lessons()
         # Unless some fix applies to any request, one with none of these needs none of them.
         known = [each.fix for each in self._known if config.dialect in each.fix.dialects]
@@ -64,10 +68,16 @@ class Upstream:
         else:
             client, body, move = self._in_best_api(request, stream, lessons, fixes)
         content = encode(body)
+        if self._after_translation and request.dialect != client.dialect:
+            is_usual, lessons = False, [*self._after_translation, *lessons]
         if is_usual and not (lessons and self._may_need_fixing(body, content)):
             return client.post(request, content, headers)
-        draft, made = _fixed(body, content, client.dialect, lessons)
-        prepared = client.post(request, encode(draft.body) if draft and made else content, headers)
+        draft, made = _fixed(request, body, content, client.dialect, lessons)
+        sent = request
+        if draft and made:
+            content, sent = encode(draft.body), _with_betas(request, draft.betas)
+        prepared = client.post(sent, content, headers)
+        prepared.asked = request
         prepared.fixes = (*move, *made)
         if draft:
             prepared.dropped, prepared.checks = tuple(draft.dropped), draft.checks
@@ -113,8 +123,15 @@ def _has_any(body: Mapping[str, object], fields: tuple[str, ...]) -> bool:
     return not fields or not body.keys().isdisjoint(fields)
 
 
+def _with_betas(request: ChatRequest, betas: str) -> ChatRequest:
+    if betas == betas_of(request):
+        return request
+    others = {name: value for name, value in request.headers.items() if name.lower() != BETAS}
+    return replace(request, headers=others | {BETAS: betas} if betas else others)
+
+
 def _fixed(
-    body: Json, content: bytes, dialect: Dialect, lessons: Sequence[Lesson]
+    request: ChatRequest, body: Json, content: bytes, dialect: Dialect, lessons: Sequence[Lesson]
 ) -> tuple[Draft | None, list[str]]:
     draft, made = None, list[str]()
     for lesson in lessons:
@@ -123,7 +140,7 @@ def _fixed(
             continue
         if fix.marks and not made and not any(mark in content for mark in fix.marks):
             continue
-        draft = draft or Draft(body, dialect)
+        draft = draft or Draft(body, dialect, betas_of(request))
         try:
             if fix.edit(draft, lesson.detail):
                 made.append(fix.name)
@@ -136,6 +153,9 @@ async def check_answer(prepared: Prepared, reply: Reply) -> None:
     """A provider's own guarantee does not cover an answer that was cut short or refused."""
     if reply.finish_reason in ("length", "content_filter"):
         return
+    if prepared.asked.dialect != prepared.client.dialect:  # the checks know the names as sent
+        calls = tuple(replace(call, name=legal_name(call.name)) for call in reply.tool_calls)
+        reply = replace(reply, tool_calls=calls)
     for check in prepared.checks:
         if problem := await check(reply):
             billed = {"usage": reply.usage}
