@@ -126,7 +126,7 @@ def pop_options(keywords: dict[str, Any]) -> CallOptions:
 
 def chat_request(prompt: Prompt | ChatRequest, params: dict[str, Any]) -> ChatRequest:
     if params:
-        if "system" in params:
+        if params.get("system") is not None:
             others = {name: value for name, value in params.items() if name != "system"}
             return _with_system(chat_request(prompt, others), params["system"])
         params = body_of(params)
@@ -148,7 +148,7 @@ def chat_request(prompt: Prompt | ChatRequest, params: dict[str, Any]) -> ChatRe
 
 def _with_system(request: ChatRequest, system: object) -> ChatRequest:
     """Only Anthropic's API has a field of that name. Elsewhere it would be refused, or ignored."""
-    if not (system is None or isinstance(system, str | list | tuple)):
+    if not isinstance(system, str | list | tuple):
         raise wrong_type("system", "a string, or a list of text parts", system)
     if not system:
         return request
