@@ -21,7 +21,9 @@ def legal_name(name: str) -> str:
 def own_names(body: Mapping[str, Any]) -> dict[str, str]:
     """The tools that translation renames, by their new names. The body may be in any API."""
     tools = body.get("tools") or body.get("functions")
-    tools = [each if type(each) is dict else plain(each) for each in tools or ()]
+    if not isinstance(tools, list | tuple):
+        return {}
+    tools = [each if type(each) is dict else plain(each) for each in tools]
     names = (each["name"] for each in _named(tools))
     return {legal_name(name): name for name in names if not _is_legal(name)}
 

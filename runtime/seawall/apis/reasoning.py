@@ -9,9 +9,10 @@ from .codec import Json
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
+_Paths = tuple[tuple[str, ...], ...]
 _GOOGLE = ("extra_body", "google", "thinking_config")
 # Where each switch is in a chat request. It holds a boolean, a budget in tokens, or a word.
-_SWITCHES: tuple[tuple[str, ...], ...] = (
+_SWITCHES: _Paths = (
     ("thinking", "type"),  # Anthropic, DeepSeek, Kimi and Z.ai
     ("thinking", "budget_tokens"),
     ("reasoning", "enabled"),  # OpenRouter
@@ -31,7 +32,7 @@ _SWITCHES: tuple[tuple[str, ...], ...] = (
 _OFF_SWITCH = "disable_reasoning"  # Cerebras
 _WORDS = {"disabled": False} | dict.fromkeys(("enabled", "adaptive", "default", "reasoning"), True)
 # These choose how the reasoning is shown, or whether that of earlier turns is read again.
-_PRESENTATION = (
+_PRESENTATION: _Paths = (
     *(("reasoning_format",), ("include_reasoning",), ("reasoning_split",), ("clear_thinking",)),
     *(("reasoning", "exclude"), ("thinking", "clear_thinking"), (*_GOOGLE, "include_thoughts")),
 )
