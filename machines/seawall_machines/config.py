@@ -66,9 +66,9 @@ class TenantConfig(Limits, frozen=True, kw_only=True):
     weight: Annotated[float, Meta(ge=1e-3, le=1e6)] = 1.0
     max_queue: Count = 100_000  # calls of each priority that wait for its own limits
     budget: Budget | None = None
+    models: list[str] | None = None  # that its key may ask for, and its calls fall back to
     # Only the gateway reads the rest.
     key_env: str | None = None
-    models: list[str] | None = None  # by default, all
     highest_class: str = "foreground"
     stored_state: Literal["own", "any"] = "own"  # what its requests may name at a provider
 

@@ -57,6 +57,14 @@ class FallbackConfig(
             models += (other for other in self.get_fallbacks(tried) if other not in models)
         return models[: self.max_fallbacks + 1]
 
+    def reach(self, model: str) -> list[str]:
+        """`model` and all that may answer for it, after failures of any kind."""
+        models = [model]
+        for tried in models if self.max_fallbacks else ():
+            others = (each for kind in ErrorKind for each in self.get_fallbacks(tried, kind))
+            models += [other for other in dict.fromkeys(others) if other not in models]
+        return models
+
     def for_call(self, model: str, targets: list[str]) -> Self:
         """With a call's own list. Entries for a kind of failure stand, unless it asks for none."""
         if isinstance(targets, ClosedList):

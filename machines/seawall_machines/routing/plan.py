@@ -2,7 +2,8 @@
 
 A call's models are the one it asked for, that model's fallbacks, and then theirs. It goes to the
 first that can take it soon, and failing that waits at the one that can take it soonest. A model
-drops out when its retries are spent, or when it fails in a way that no retry mends.
+drops out when its retries are spent, or when it fails in a way that no retry mends. A fallback that
+the call's tenant may not use is passed over, and its own fallbacks still count.
 """
 
 from collections import defaultdict
@@ -23,6 +24,7 @@ from ..health.health import LONGEST_GAP
 from ..limits.overload import LONGEST_WAIT
 from ..ticket import Demand, Payload
 from .refusals import refusal
+from .revocation import Revocation
 from .routes import Replica, Routes
 
 _LONG_PAUSE = 60.0  # even background work would rather go elsewhere
@@ -72,6 +74,9 @@ class Route(Struct, frozen=True):
 
 
 class Plan:
+    revocation: Revocation | None = None
+    _allowed: list[str] | None = None  # its tenant's `models`
+
     def __init__(
         self,
         routes: Routes,
@@ -83,7 +88,7 @@ class Plan:
         rng: Random,
     ) -> None:
         self.routes = routes
-        self.model = model
+        self.model = self._asked = model
         self.policy = policy
         self.demand = demand
         self.payload: Payload  # set by the call
@@ -98,6 +103,27 @@ class Plan:
         self._rng = rng
         self._not_before: dict[str, float] = {}
         self._waiting_since = demand.began
+        if demand.tenant:
+            self._allowed_models()
+
+    # What the call may use.
+
+    @property
+    def revoked(self) -> AgentError | None:
+        return self.revocation.error if self.revocation else None
+
+    def may_use(self, model: str) -> bool:
+        """Whoever made the call has checked the model that it asked for."""
+        if model == self._asked:
+            return True
+        allowed = self._allowed_models()
+        return allowed is None or model in allowed
+
+    def _allowed_models(self) -> list[str] | None:
+        """A tenant that has left the config keeps its last list, or leaving would widen it."""
+        if (tenant := self.routes.tenants.get(self.demand.tenant or "")) is not None:
+            self._allowed = tenant.models
+        return self._allowed
 
     # Where the call belongs.
 
@@ -109,14 +135,13 @@ class Plan:
     @property
     def reach_key(self) -> tuple[object, ...]:
         """The same for the plans that have the same `reach`."""
-        return self.routes, self.model, type(self._fallbacks), *(self._fallbacks or ())
+        allowed, own = self._allowed_models(), self._fallbacks
+        confined = None if allowed is None else (self._asked, *allowed)
+        return self.routes, self.model, confined, type(own), *(own or ())
 
     def reach(self) -> list[Replica]:
         """Every endpoint that any failure could send the call to, with its own model's first."""
-        fallback, models = self._fallback(), [self.model]
-        for model in models if fallback.max_fallbacks else ():
-            targets = (each for kind in ErrorKind for each in fallback.get_fallbacks(model, kind))
-            models += [target for target in dict.fromkeys(targets) if target not in models]
+        models = filter(self.may_use, self._fallback().reach(self.model))
         return [each for model in models for each in self.routes.replicas.get(model, ())]
 
     def keep_to(self, is_allowed: Callable[[Replica], bool]) -> None:
@@ -220,7 +245,7 @@ class Plan:
 
     def route(self, now: float, current: Replica | None = None) -> Route | AgentError:
         """Where the call should wait now, given that it waits at `current`, or why it fails."""
-        route = self._route(now, current)
+        route = self.revoked or self._route(now, current)
         while isinstance(route, Route) and route.delay and route.endpoint is not current:
             if (fault := self.payload.fault_at(route.endpoint.name)) is None:
                 break
@@ -287,10 +312,11 @@ class Plan:
         fallback, models = self._fallback(), [self.model]
         for model in models:
             error = self.progress[model].error if model in self.progress else None
-            if not self._may_leave(model, error, now):
+            if not self._may_leave(model, error, now) and self.may_use(model):
                 continue
             targets = fallback.get_fallbacks(model, error.kind if error else ErrorKind.OTHER)
             models += (target for target in dict.fromkeys(targets) if target not in models)
+        models = [*filter(self.may_use, models)]
         tried = {self.model, *self.progress, *(each.config.model for each in self.running)}
         if len(tried) > fallback.max_fallbacks:
             return [model for model in models if model in tried]

@@ -36,6 +36,7 @@ class Routes:
 
     def __init__(self, config: Config, endpoints: Iterable[Replica]) -> None:
         self.config = config
+        self.tenants = config.tenants  # the newest, even once these routes have been replaced
         self.policies = policies(config.retry_policy)
         self.replicas: dict[str, list[Replica]] = {}
         self.by_name: dict[str, Replica] = {}
