@@ -15,7 +15,7 @@ from seawall_machines.config import Config, EndpointConfig
 from seawall_machines.failures.errors import AgentError, Attempt, ClosedError
 from seawall_machines.records import Usage
 from seawall_machines.routing.plan import Plan
-from seawall_machines.routing.progress import LEASE, WAITING
+from seawall_machines.routing.progress import LEASE, WAITING, LeaseState
 from seawall_machines.routing.routes import Replica, Routes, Sessions
 from seawall_machines.ticket import Ending
 
@@ -78,6 +78,7 @@ class Supervisor:
         self.record: Callable[[Attempt, Usage], None] | None = None  # takes charges to the store
         self.groups = Groups()
         self.tenants = Tenants(self)
+        self.after_reload: list[Callable[[], None]] = []  # before any waiting call is sent
         self.is_closed = False
         self._tasks = tasks
         self._transport = transport
@@ -127,6 +128,8 @@ class Supervisor:
         for name, actor in before.items():
             if actors.get(name) is not actor:
                 _retire(actor)
+        for callback in self.after_reload:
+            callback()
         self._route_again()
 
     def add(self, name: str, config: EndpointConfig) -> None:
@@ -163,6 +166,9 @@ class Supervisor:
         plan = lease.plan
         if self.is_closed:
             self.interrupt(lease, Ending.ABANDONED, ClosedError("the runtime is closed"))
+            return
+        if plan.revocation and (error := plan.revoked):
+            self.interrupt(lease, Ending.ABANDONED, error)
             return
         if lease.demand.tenant and not self.tenants.admit(lease):
             lease.granted = self.timers.new_wakeup()
@@ -201,6 +207,7 @@ class Supervisor:
         if plan.model in self.directory.replicas:
             plan.routes = self.directory
             return self.directory
+        plan.routes.tenants = self.directory.tenants
         return cast("Directory", plan.routes)
 
     def _route(self, lease: Lease) -> None:
@@ -235,7 +242,10 @@ class Supervisor:
 
     def _route_again(self) -> None:
         for lease in list(self._leases):
-            if lease.state is WAITING:
+            self.directory_of(plan := lease.plan)
+            if lease.state in (WAITING, LeaseState.GRANTED) and (error := plan.revoked):
+                self.interrupt(lease, Ending.ABANDONED, error)
+            elif lease.state is WAITING:
                 self.route_later(lease)
 
     def withdraw(self, lease: Lease) -> None:

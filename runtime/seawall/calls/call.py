@@ -162,6 +162,8 @@ class Call(Generic[T]):
             lease.look_at = now + endpoint.hedging.tuning.shortest
         due = now if lease.is_in_outage else now + endpoint.config.attempt_timeout
         self.watch(lease, min(due, lease.hedge_at, lease.look_at))
+        if plan.demand.tenant and not plan.may_use(model := endpoint.config.model):
+            raise Untranslatable(f"the tenant may no longer use {model!r}")  # since it was granted
 
     async def _raised(self, lease: Lease, error: AgentError) -> bool:
         ledger, credentials = self.ledger, lease.actor.credentials

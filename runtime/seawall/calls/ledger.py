@@ -20,6 +20,7 @@ from ..actors.supervisor import Supervisor
 from ..observe.events import CallEnded
 from .hooks import HasHooks, notify_to_the_end
 from .options import CallOptions
+from .revocation import current_revocation
 from .scope import current_scope
 
 NO_USAGE = Usage()
@@ -39,6 +40,7 @@ class Ledger:
     ) -> None:
         self.supervisor = supervisor
         self.plan = plan
+        plan.revocation = current_revocation.get()
         self.operation = operation
         self.options = options
         self.runtime = runtime

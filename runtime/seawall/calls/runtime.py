@@ -308,6 +308,11 @@ def actors_of(runtime: Runtime, model: str) -> list[EndpointActor]:
     return [directory.actors[each.name] for each in directory.replicas.get(model, ())]
 
 
+def after_reload(runtime: Runtime, callback: Callable[[], None]) -> None:
+    """Call a plain function at each reload, before any waiting call can be sent."""
+    runtime._supervisor.after_reload.append(callback)
+
+
 def check_runtime(runtime: object) -> None:
     if not isinstance(runtime, Runtime):
         raise ValidationError(
