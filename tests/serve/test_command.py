@@ -16,6 +16,7 @@ from tests.serve.gateways import (
     BODIES,
     CHAT,
     KEYED,
+    KEYS,
     MESSAGES,
     NORTH,
     OPERATOR,
@@ -69,6 +70,38 @@ def test_it_reloads_shows_its_state_drains_and_remembers(tmp_path):
             assert b"Traceback" not in server.stderr.read()
         with process(tmp_path) as server:
             assert post(server, RESPONSES, previous_response_id=id).is_success
+
+
+def test_the_last_key_is_revoked_by_a_signal(tmp_path):
+    write_config(tmp_path, UNUSED, **KEYED)
+    with process(tmp_path) as server:
+        write_config(tmp_path, UNUSED)
+        server.send_signal(signal.SIGHUP)
+        said(server, "no tenant has a key")
+        assert [post(server, key=key).status_code for key in (NORTH, "any")] == [401, 401]
+
+
+@pytest.mark.parametrize(
+    ("variables", "why"),
+    [
+        ({}, "NORTH_KEY is not set"),
+        (KEYS | {"NORTH_KEY": "short"}, "at least 16"),
+        (KEYS | {"SEAWALL_SECRET": "short"}, "SEAWALL_SECRET needs"),
+    ],
+)
+def test_check_fails_as_serve_would(tmp_path, variables, why):
+    write_config(tmp_path, UNUSED, **KEYED)
+    status, _, err = seawall(tmp_path, "check", **variables)
+    assert status == 1 and why in err
+
+
+def test_check_says_which_fallbacks_a_tenant_loses(tmp_path):
+    fallback = {"fallbacks": {"onprem": ["cloud"]}}
+    with serving(Provider()) as [url]:
+        urls, tenants = {"onprem": url, "cloud": url}, {"bank": {"models": ["onprem"]}}
+        write_config(tmp_path, urls, fallback=fallback, tenants=tenants)
+        status, out, _ = seawall(tmp_path, "check")
+    assert status == 0 and "'bank' does not fall back from 'onprem' to 'cloud'" in out
 
 
 def test_connections_and_headers_have_limits(tmp_path):

@@ -1,5 +1,6 @@
 """`seawall check`: is the config right, and does each endpoint answer?"""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import anyio
@@ -15,6 +16,8 @@ from ..calls.runtime import open_runtime
 from ..clouds.addresses import cloud_of
 from ..config.documents import suggestion
 from ..config.loading import load_config, standard_endpoint
+from ..serve.access import Access
+from ..serve.secret import given_secret
 from .terminal import find_config, quiet_log, safe_line
 
 _ONE_TRY = RetryPolicy(
@@ -64,11 +67,27 @@ def _endpoints(path: Path | None, model: str | None) -> dict[str, EndpointConfig
     if path is None:
         endpoint = standard_endpoint(model or "")
         return {endpoint.model: endpoint}
-    endpoints = load_config(path).endpoints
+    config = load_config(path)
+    Access(config)  # these two raise what `serve` would
+    given_secret()
+    for note in _lost_fallbacks(config):
+        print(safe_line(note))
+    endpoints = config.endpoints
     models = {endpoint.model for endpoint in endpoints.values()}
     if model and model not in models:
         raise ValidationError(f"unknown model {model!r}; {suggestion(model, models, 'models')}")
     return {name: each for name, each in endpoints.items() if not model or each.model == model}
+
+
+def _lost_fallbacks(config: Config) -> Iterator[str]:
+    for name, tenant in config.tenants.items():
+        allowed = tenant.models or []
+        for model in allowed:
+            if lost := [each for each in config.fallback.reach(model) if each not in allowed]:
+                yield (
+                    f"The tenant {name!r} does not fall back from {model!r} to"
+                    f" {', '.join(map(repr, lost))}, which its `models` leaves out."
+                )
 
 
 async def _try_alone(name: str, endpoint: EndpointConfig, timeout: float) -> str:

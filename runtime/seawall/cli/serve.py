@@ -104,7 +104,7 @@ async def _run(
                 task_status.started()
                 async for number in signals:
                     if number == signal.SIGHUP:
-                        await _reload(gateway, path, address)
+                        await _reload(gateway, path)
                     else:
                         tasks.start_soon(stop, seconds)
                         seconds = 0
@@ -127,9 +127,9 @@ def _load(path: Path, address: str) -> Config:
     return config
 
 
-async def _reload(gateway: Gateway, path: Path, address: str) -> None:
+async def _reload(gateway: Gateway, path: Path) -> None:
     try:
-        await gateway.reload(_load(path, address))
+        await gateway.reload(path)
     except AgentError as error:
         logger.error("the config is unchanged: %s", error)
     else:

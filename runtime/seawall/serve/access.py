@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from seawall_machines.config import LONGEST_TENANT, Config, TenantConfig, policies
 from seawall_machines.failures.errors import ValidationError
+from seawall_machines.routing.revocation import Revocation
 
 from ..config.loading import key_faults
 from .refusals import Refusal
@@ -25,12 +26,12 @@ class Caller(Struct, frozen=True):
     classes: tuple[str, ...]
     usual_class: str = "foreground"
     is_fenced: bool = False  # it may name only the stored state that it was given
+    rights: TenantConfig = TenantConfig()
 
     def options(self, headers: Mapping[str, str]) -> dict[str, Any]:
         """The keywords of its call. No others can come from a request."""
         request_class = headers.get("x-seawall-request-class", self.usual_class)
-        if request_class not in self.classes:
-            raise Refusal(403, f"the request class must be one of {', '.join(self.classes)}")
+        self.check_class(request_class)
         tenant = self.tenant or headers.get("x-seawall-tenant") or None
         if tenant and len(tenant) > LONGEST_TENANT:
             raise Refusal(400, f"a tenant's name may have at most {LONGEST_TENANT} characters")
@@ -40,6 +41,10 @@ class Caller(Struct, frozen=True):
                 return options | {"session": f"{tenant or ''}\n{headers[name]}"}
         return options
 
+    def check_class(self, name: str) -> None:
+        if name not in self.classes:
+            raise Refusal(403, f"the request class must be one of {', '.join(self.classes)}")
+
     def check_model(self, model: object) -> None:
         """A model that it may not use looks the same as one that does not exist."""
         if model not in self.models:
@@ -47,10 +52,24 @@ class Caller(Struct, frozen=True):
             raise Refusal(status, f"`model` must be one of: {', '.join(self.models)}")
 
 
-class Access:
-    """One config's keys. Only their digests are kept, so a lookup's time tells nothing of a key."""
+class Admission(Struct):
+    """The grounds on which a request was let in, which each reload tests again."""
 
-    def __init__(self, config: Config) -> None:
+    caller: Caller
+    headers: Mapping[str, str]
+    peer: str | None
+    request_class: str
+    revocation: Revocation
+    models: tuple[str, ...] = ()  # those that it names, once its body has come
+
+
+class Access:
+    """One config's keys. Only their digests are kept, so a lookup's time tells nothing of a key.
+
+    What needed a key `before` still does, or taking away the last key would let everyone in.
+    """
+
+    def __init__(self, config: Config, before: "Access | None" = None) -> None:
         self.config = config
         self.settings = config.gateway
         self._hosts = {"localhost", *(host.lower() for host in self.settings.hosts)}
@@ -65,6 +84,10 @@ class Access:
         if (variable := self.settings.operator_key_env) is not None:
             self._operator = self._new_key("gateway.operator_key_env", variable)
         self.tenants = [each.tenant for each in self._callers.values() if each.tenant]
+        self.needs_key: bool = bool(self._callers or (before and before.needs_key))
+        self._needs_operator: bool = bool(
+            self.needs_key or self._operator or (before and before._needs_operator)
+        )
 
     def _new_key(self, where: str, variable: str) -> bytes:
         for fault in key_faults(variable):
@@ -85,7 +108,7 @@ class Access:
         classes = tuple(each.name for each in known.values() if each.priority <= highest)
         usual = "foreground" if "foreground" in classes else tenant.highest_class
         models = self._models if tenant.models is None else tuple(tenant.models)
-        return Caller(name, models, classes, usual, tenant.stored_state == "own")
+        return Caller(name, models, classes, usual, tenant.stored_state == "own", tenant)
 
     def check_origin(self, headers: Mapping[str, str]) -> None:
         """A web page can reach loopback, under its own origin or a name that it has rebound."""
@@ -97,7 +120,7 @@ class Access:
             raise Refusal(403, "the gateway takes no requests from web pages")
 
     def caller(self, headers: Mapping[str, str], peer: str | None) -> Caller:
-        if not self._callers:
+        if not self.needs_key:
             _check_is_local(peer)
             return self._anyone
         for digest in _digests(headers):
@@ -105,8 +128,30 @@ class Access:
                 return caller
         raise Refusal(401, "give a valid key, as a bearer token or in `x-api-key`")
 
+    def objection(self, admitted: Admission) -> Refusal | None:
+        """Why a request that an earlier config let in may not go on."""
+        try:
+            self._check_again(admitted)
+        except Refusal as refusal:
+            return refusal
+        return None
+
+    def _check_again(self, admitted: Admission) -> None:
+        """Only a right that was taken away counts. A model that is retired loses no call."""
+        old, new = admitted.caller, self.caller(admitted.headers, admitted.peer)
+        if new.tenant != old.tenant:
+            raise Refusal(401, "the key was changed before the request was sent; send it again")
+        if new.is_fenced and not old.is_fenced:
+            raise Refusal(403, "the key lost its right to any stored state; send the request again")
+        if new.rights.models is not None:
+            for model in admitted.models:
+                new.check_model(model)
+        is_retired = admitted.request_class not in self._anyone.classes
+        if not (is_retired and new.rights.highest_class == old.rights.highest_class):
+            new.check_class(admitted.request_class)
+
     def check_operator(self, headers: Mapping[str, str], peer: str | None) -> None:
-        if not (self._callers or self._operator):
+        if not self._needs_operator:
             _check_is_local(peer)
         elif self._operator not in _digests(headers):
             raise Refusal(401, "this path needs the key in `operator_key_env` under [gateway]")

@@ -10,16 +10,18 @@ from hashlib import sha256
 import anyio
 
 from seawall_machines.failures.errors import AgentError, ClosedError, ValidationError
+from seawall_machines.routing.revocation import Revocation
 
 from ..apis.codec import Json
 from ..apis.registry import APIS
-from ..calls.runtime import Runtime, check_runtime
+from ..calls.revocation import current_revocation
+from ..calls.runtime import Runtime, after_reload, check_runtime
 from ..config.loading import ConfigSource, load_config
 from ..gateway.answers import EMBEDDINGS, Response, paths, respond
 from ..gateway.events import Events
 from ..loop import running_loop
 from . import codex, pages
-from .access import Access, Caller
+from .access import Access, Admission
 from .bodies import checked_body
 from .counting import Counting
 from .exchange import BODY_SECONDS, Exchange, Message, Receive, Send
@@ -53,21 +55,39 @@ class Gateway:
         self._loop = running_loop()
         self._routes = {path.removeprefix("/v1"): route for route, path in paths().items()}
         self._open: set[Exchange] = set()
+        self._admitted: dict[Exchange, Admission] = {}
         self._unwatched: set[Exchange] = set()
         self._is_patrolling = self._is_draining = False
         self._tally, self._counting = Tally(), Counting(runtime)
         runtime.subscribe(self._tally)
+        after_reload(runtime, self._revoke)
 
     @property
     def access(self) -> Access:
         """It follows the runtime's config. While that has a bad key, nobody is let in."""
         if self._access.config is not self._runtime.config:
             try:
-                self._access = Access(self._runtime.config)
+                self._access = Access(self._runtime.config, self._access)
             except ValidationError as error:
                 logger.error("the gateway refuses every request: %s", error)
                 raise Refusal(503, "the gateway's keys are not set up") from None
+            if self._access.needs_key and not self._access.tenants:
+                logger.warning("no tenant has a key now, so the gateway refuses every call")
         return self._access
+
+    def _revoke(self) -> None:
+        """End what the new config would not have let in, unless it has been sent."""
+        access: Access | Refusal
+        try:
+            access = self.access
+        except Refusal as refusal:
+            access = refusal
+        for exchange, admitted in self._admitted.items():
+            error = access if isinstance(access, Refusal) else access.objection(admitted)
+            if error:
+                admitted.revocation.error = error
+                if exchange.is_reading:
+                    exchange.stop(error)
 
     async def reload(self, config: ConfigSource) -> None:
         """As the runtime's `reload`, but a bad key of a tenant's also changes nothing."""
@@ -145,24 +165,27 @@ class Gateway:
             raise Refusal(404, f"there is no such path; the gateway serves {served}")
         if method != "POST":
             raise Refusal(405, "this path takes only POST")
-        await self._post(exchange, access, caller, route, path in _COUNTS, headers)
+        options = caller.options(headers)
+        admitted = Admission(caller, headers, peer, options["request_class"], Revocation())
+        self._admitted[exchange] = admitted
+        token = current_revocation.set(admitted.revocation)
+        try:
+            await self._post(exchange, admitted, route, path in _COUNTS, options)
+        finally:
+            current_revocation.reset(token)
+            del self._admitted[exchange]
 
     async def _post(
-        self,
-        exchange: Exchange,
-        access: Access,
-        caller: Caller,
-        route: str,
-        only_counts: bool,
-        headers: Mapping[str, str],
+        self, exchange: Exchange, admitted: Admission, route: str, only_counts: bool, options: Json
     ) -> None:
+        access, caller, headers = self._access, admitted.caller, admitted.headers
         if self._is_draining:
             raise Refusal(503, "the gateway is stopping")
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise Refusal(415, "the content type must be application/json")
         if headers.get("content-encoding", "identity") != "identity":
             raise Refusal(415, "the body must not be compressed")
-        options, settings = caller.options(headers), access.settings
+        settings = access.settings
         use, held = self._tally.of(options["tenant"]), 0
         if len(access.tenants) > 1 and use.open >= _TENANTS_SHARE * settings.max_connections:
             raise Refusal(429, f"this key has {use.open:,} requests open, which is its limit")
@@ -176,7 +199,12 @@ class Gateway:
         use.open += 1
         try:
             body = checked_body(await exchange.read(headers, settings.max_body_bytes, hold), route)
+            if self._access is not access:  # a reload came while the body did
+                caller = self.access.caller(headers, admitted.peer)
+            if error := admitted.revocation.error:
+                raise error
             caller.check_model(body.get("model"))
+            admitted.models = (body["model"],)
             fence = None
             if caller.tenant and caller.is_fenced and route != EMBEDDINGS:
                 fence = Fence(self._secret, caller.tenant)

@@ -24,6 +24,7 @@ BODY_SECONDS = 60.0
 class Exchange:
     api: Api | None = None  # the one that its errors are written in
     events: Events | None = None
+    is_reading = False  # its body
     is_answered = False
     is_abandoned = False
     stopped_by: AgentError | None = None
@@ -44,14 +45,14 @@ class Exchange:
         if stated.isdecimal() and (len(stated) > 18 or int(stated) > limit):
             raise _too_large(limit)
         pieces, size = [], 0
-        self.scope.deadline = self._now() + BODY_SECONDS
+        self.scope.deadline, self.is_reading = self._now() + BODY_SECONDS, True
         while (message := await self._receive())["type"] == "http.request":
             pieces.append(piece := message.get("body", b""))
             if (size := size + len(piece)) > limit:
                 raise _too_large(limit)
             hold(len(piece))
             if not message.get("more_body"):
-                self.scope.deadline = inf
+                self.scope.deadline, self.is_reading = inf, False
                 return b"".join(pieces)
         self.is_abandoned = True
         raise Refusal(400, "the client left before the end of its body")

@@ -42,7 +42,7 @@ def response_for(error: AgentError, api: Api | None) -> Response:
 def reworded(error: AgentError) -> AgentError:
     """The words of a 401 may quote part of the operator's key, and would blame the client's."""
     if isinstance(error, Refusal):
-        return error
+        return error.replace(attempts=())
     if error.subtype == "invalid_auth":
         message = "the provider refused the gateway's own key; tell its operator"
         return AgentError(message, subtype="model_unavailable")

@@ -14,11 +14,16 @@ VARIABLE = "SEAWALL_SECRET"
 _SHORTEST = 16
 
 
+def given_secret() -> str:
+    given = os.environ.get(VARIABLE, "").strip()
+    if 0 < len(given) < _SHORTEST:
+        raise ValidationError(f"{VARIABLE} needs at least {_SHORTEST} characters")
+    return given
+
+
 async def secret_for(store: str) -> str:
     """From the environment, or else from the store, where the first gateway to ask puts one."""
-    if given := os.environ.get(VARIABLE, "").strip():
-        if len(given) < _SHORTEST:
-            raise ValidationError(f"{VARIABLE} needs at least {_SHORTEST} characters")
+    if given := given_secret():
         return given
     fresh = secrets.token_hex(32)
     if is_redis(store):
