@@ -17,3 +17,4 @@ class StateChanged(Struct, frozen=True):
     cause: AgentError | None
     wait: float  # seconds until the next probe, or the end of the pause
     holds_others: bool = False  # every call is held back, and not only requests that have failed
+    tenant: str | None = None  # if set, only its calls are held; "" is the calls with no tenant

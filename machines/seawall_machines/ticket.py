@@ -48,7 +48,7 @@ class Cohort(Struct, gc=False):
 
 
 class Mark(Struct, frozen=True, gc=False):
-    """A call's place in the order of beginning. A probe has no cohort."""
+    """A call's place in the order of beginning. It has no cohort if the circuit was open."""
 
     number: int
     cohort: Cohort | None
@@ -60,6 +60,7 @@ class Payload:
 
     kind: Hashable = None  # the same for requests whose answers should take about as long
     is_stream = False
+    tenant = ""  # who sends it; calls with no tenant count as one
 
     is_text = False  # Its size was guessed from its characters.
 

@@ -1,13 +1,15 @@
 """The parts of an endpoint's state, and what routing and statistics read from them."""
 
 from collections import Counter
+from itertools import islice
 from math import inf
 
 from ..config import EndpointConfig, Limits
+from ..health.blame import weight_against
 from ..health.circuit import CircuitState
 from ..health.health import Health
 from ..health.hedging import Hedging
-from ..health.latency import Latency
+from ..health.latency import MANY, Latency
 from ..health.retry_budget import RetryBudget
 from ..limits.account import Account
 from ..limits.capacity import Capacity
@@ -22,6 +24,7 @@ from .passing import Passing
 from .queue import Queue
 
 _MOSTLY_WELL = 0.2  # An endpoint that fails more calls than this is no refuge from another.
+_LOOKED_AT = 30  # The newest open calls show whose calls hang.
 
 
 class Availability:
@@ -70,9 +73,22 @@ class Availability:
         overload = self.overload
         if overload.paused_until <= now:
             return 0.0
-        if self.health.blame.failures_of(payload):
-            return overload.paused_until - now
-        return max(0.0, overload.others_paused_until - now)
+        hold = overload.failed if self.health.blame.failures_of(payload) else overload.others
+        return max(0.0, hold.until_for(payload.tenant) - now)
+
+    def is_stalled(self, payload: Payload, now: float) -> bool:
+        """Whether many calls hang, and not only those of one other tenant."""
+        if not self.latency.is_stalled(len(self.leases), now):
+            return False
+        newest = islice(reversed(self.leases), _LOOKED_AT)
+        return weight_against(payload.tenant, (each.payload.tenant for each in newest)) >= MANY
+
+    def singled_out(self, now: float) -> set[str]:
+        """The tenants that their own failures hold back, whom other tenants' calls may pass."""
+        overload = self.overload
+        held = [self.health.only, overload.failed.only(now), overload.others.only(now)]
+        held += [limiter.only(now) for limiter in self.capacity.limiters()]
+        return {tenant for tenant in held if tenant is not None}
 
     def blocked_for(self, payload: Payload, now: float) -> float:
         return max(self.health.wait(payload, now), self.pause_wait(payload, now))
@@ -101,14 +117,16 @@ class Availability:
         health, latency, in_flight = self.health, self.latency, len(self.leases)
         pause_wait, circuit_wait = self.pause_wait(payload, now), health.wait(payload, now)
         coming, own_coming = self.arriving, self._arriving.get(demand.tenant, 0)
-        ahead = self.queue.ahead_of(demand) + min(coming, (own_coming + 1) * len(self._arriving))
+        passed = self.singled_out(now) - {payload.tenant} if self.queue.size else ()
+        ahead = self.queue.ahead_of(demand, passed)
+        ahead += min(coming, (own_coming + 1) * len(self._arriving))
         claim = self.capacity.claim(demand, in_flight, False, False, now, payload)
         line = Line(ahead, self.queue.size, latency.typical)
         if self.group:
             backlog, least_wait = self.group.forecast(self.capacity, claim, line, now)
         else:
             backlog, least_wait = self.capacity.forecast(claim, line, now)
-        if ahead and self.queue.size and not self.passing.allows(claim):
+        if ahead and self.queue.size and not (passed or self.passing.allows(claim)):
             backlog = max(backlog, self._head_due - now)
         if self.suspects.size and health.blame.failures_of(payload):
             coming, own_coming = coming + self.suspects.size, own_coming + self.suspects.size
@@ -122,14 +140,14 @@ class Availability:
             pause_wait,
             self.overload.cause,
             circuit_wait,
-            None if health.is_closed else health.cause,
+            health.cause if health.is_open_for(payload) else None,
             health.circuit.opened_at if health.is_down(payload, now) else inf,
             health.circuit.state is CircuitState.HALF_OPEN,
             backlog,
             least_wait,
             latency.typical,
             latency.answered_at,
-            latency.silent_since if latency.is_stalled(in_flight, now) else inf,
+            latency.silent_since if self.is_stalled(payload, now) else inf,
             health.worthwhile_tries(payload, in_flight > 0),
         )
 

@@ -9,7 +9,9 @@ from math import inf
 from ..changes import StateChanged
 from ..config import EndpointConfig
 from ..failures.errors import AgentError, Effect
+from ..health.blame import request_of
 from ..health.circuit import CircuitState
+from ..health.health import Position
 from ..health.latency import Latency
 from ..health.retry_budget import RetryBudget
 from ..limits.limiter import Claim, Cost, tokens
@@ -47,7 +49,7 @@ class EndpointState(Availability):
             and self._wait(ticket, claim := self.claim(ticket, now), now) < EPSILON
             and not ((self._has_limits or self.group) and self._too_large(claim))
             and (self.health.is_closed or not self.health.is_down(ticket.payload, now))
-            and not self.latency.is_stalled(len(self.leases), now)
+            and not self.is_stalled(ticket.payload, now)
             and self.capacity.confirm(claim)
         ):
             self._grant(ticket, claim, now)
@@ -79,7 +81,7 @@ class EndpointState(Availability):
         self.hedging.content(ticket, seconds)
         self.capacity.slots.learned.content(seconds, ticket.payload.is_stream)
         self.overload.consecutive = 0
-        before = self.health.position if ticket.mark.is_probe else None
+        before = self.health.position if ticket.mark.cohort is None else None
         self.health.answered(ticket, now)
         if before:
             self._circuit_moved(before, now)
@@ -131,7 +133,7 @@ class EndpointState(Availability):
         elif not ticket.has_content and self.latency.counts_as_hang(
             ticket.sent_at + ticket.unheard, ending, now
         ):
-            is_evidence = self.health.blame.failed(ticket.payload.fingerprint, Effect.COUNT, now)
+            is_evidence = self.health.blame.failed(request_of(ticket.payload), Effect.COUNT, now)
             effect = Effect.COUNT if is_evidence else Effect.NONE
 
         before = self.health.position
@@ -144,27 +146,37 @@ class EndpointState(Availability):
         self._circuit_moved(before, now)
 
     def pause(
-        self, seconds: float, cause: AgentError, now: float, holds_others: bool = True
+        self,
+        seconds: float,
+        cause: AgentError,
+        now: float,
+        holds_others: bool = True,
+        tenant: str | None = None,
     ) -> None:
         before = self.overload.state
-        if self.overload.pause(seconds, cause.replace(), holds_others, now):
+        if self.overload.pause(seconds, cause.replace(), holds_others, tenant, now):
             for each in self.group.members if self.group else (self,):
                 each.overload_moved(before, holds_others, now)
 
     def overload_moved(self, before: str, holds_others: bool, now: float) -> None:
         overload = self.overload
         is_paused = overload.state is OverloadState.PAUSED
-        cause, wait = (overload.cause, overload.paused_until - now) if is_paused else (None, 0)
+        hold = overload.others if holds_others else overload.failed
+        tenant = hold.tenant if is_paused and hold.all_until <= now else None
+        until = hold.all_until if tenant is None else hold.until
+        cause, wait = (overload.cause, until - now) if is_paused else (None, 0)
+        new = overload.state
         self.changes.append(
-            StateChanged(self.name, "overload", before, overload.state, cause, wait, holds_others)
+            StateChanged(self.name, "overload", before, new, cause, wait, holds_others, tenant)
         )
         if is_paused:
             self._return_misplaced(now)
 
     def pause_for_fleet(self, seconds: float, cause: AgentError, now: float) -> None:
-        if (suspect := cause.metadata.get("suspect")) is not None:
-            self.health.blame.failed(suspect, cause.failure.effect, now)
-        self.pause(seconds, cause, now, suspect is None)
+        suspect, tenant = cause.metadata.get("suspect"), cause.metadata.get("tenant")
+        if suspect is not None:
+            self.health.blame.failed((tenant or "", suspect), cause.failure.effect, now)
+        self.pause(seconds, cause, now, suspect is None, tenant)
 
     def trip(self, seconds: float, cause: AgentError, now: float) -> None:
         before = self.health.position
@@ -205,8 +217,10 @@ class EndpointState(Availability):
         for ticket in self.leases:
             # Each account numbers its own calls.
             ticket.spent, ticket.counted = self.account.spent, self.account.counted
-        if old.cause and old.others_paused_until > now:
-            self.pause(old.others_paused_until - now, old.cause, now)
+        hold = old.others
+        for tenant, until in ((hold.tenant, hold.until), (None, hold.all_until)):
+            if old.cause and until > now:
+                self.pause(until - now, old.cause, now, True, tenant)
 
     def _draw_on_account(self) -> None:
         self.capacity.draw_on(self.account, self._own_account.declared() if self.group else ())
@@ -296,13 +310,36 @@ class EndpointState(Availability):
     def own_wait(self, ticket: Ticket, claim: Claim, now: float) -> float:
         """The wait for its circuit, a pause, and the limits that are not its group's."""
         waits = (limiter.wait(claim, now) for limiter in self.capacity.own)
-        return max(self.blocked_for(ticket.payload, now), *waits)
+        return max(self.blocked_for(ticket.payload, now), self._tenants_wait(ticket, now), *waits)
 
     def next_call(self, now: float) -> tuple[Queue, Ticket]:
-        """The call whose turn it is. While failures hold calls back, it is one with the fewest."""
+        """The call whose turn it is, unless it waits for something that holds only its tenant."""
+        source, ticket = self._due(now)
+        skipped: list[str] = []
+        while (wait := self._tenants_wait(ticket, now)) > EPSILON:
+            skipped.append(ticket.payload.tenant)
+            others = ((each, each.first_but(skipped)) for each in (self.queue, self.suspects))
+            if (other := next(((each, first) for each, first in others if first), None)) is None:
+                break
+            self.hold(source, wait, now)
+            source, ticket = other
+        return source, ticket
+
+    def _tenants_wait(self, ticket: Ticket, now: float) -> float:
+        payload, tenant, overload = ticket.payload, ticket.payload.tenant, self.overload
+        wait = self.health.wait(payload, now) if self.health.only == tenant else 0.0
+        if tenant in (overload.failed.only(now), overload.others.only(now)):
+            wait = max(wait, self.pause_wait(payload, now))
+        for limiter in self.capacity.limiters():
+            if limiter.only(now) == tenant:
+                wait = max(wait, limiter.wait(self.claim(ticket, now), now))
+        return wait
+
+    def _due(self, now: float) -> tuple[Queue, Ticket]:
+        """While failures hold calls back, it is one with the fewest."""
         queue, suspects, overload = self.queue, self.suspects, self.overload
         is_probing = not self.health.is_closed
-        if not is_probing and overload.paused_until <= max(now, overload.others_paused_until):
+        if not is_probing and overload.paused_until <= max(now, overload.others.until):
             if suspects.size:
                 for ticket in suspects:
                     queue.add(ticket)
@@ -396,9 +433,8 @@ class EndpointState(Availability):
         is_usual = error.metadata.get("limit") == "tokens" and self.capacity.has_answered_like(
             ticket
         )
-        is_evidence = self.health.blame.failed(
-            ticket.payload.fingerprint, effect, now, not is_usual
-        )
+        tenant, _ = request = request_of(ticket.payload)
+        is_evidence = self.health.blame.failed(request, effect, now, not is_usual)
         if not is_evidence or error.metadata.get("is_own"):
             error.metadata["is_own"] = True  # Any wait that it asks for is this call's alone.
             if effect is Effect.SLOW_DOWN:
@@ -407,7 +443,7 @@ class EndpointState(Availability):
         # A wait is obeyed by all. But a request that met it before cannot renew it for the rest,
         # and a long one needs a second request's word, as a spent quota does.
         is_long = (error.wait_hint or 0.0) > _LONG_PAUSE
-        is_alone = self.health.blame.witnesses(effect) <= 1
+        is_alone = self.health.blame.witnesses(effect, tenant) <= 1
         holds_others = not is_repeat and not (is_long and is_alone)
         if is_long and not holds_others:
             error = error.replace(metadata=error.metadata | {"suspect": ticket.payload.fingerprint})
@@ -420,9 +456,9 @@ class EndpointState(Availability):
                 ticket, error, may_be_own, in_flight, self.latency.typical, now
             )
             if pause or self.overload.state is OverloadState.NORMAL:
-                self.pause(pause, error, now, holds_others)
+                self.pause(pause, error, now, holds_others, tenant)
         elif error.failure.type == "overload" and error.wait_hint:
-            self.pause(error.wait_hint, error, now, holds_others)
+            self.pause(error.wait_hint, error, now, holds_others, tenant)
         return effect
 
     def _advance_overload(self, now: float) -> None:
@@ -433,14 +469,16 @@ class EndpointState(Availability):
         for each in self.group.members if self.group else (self,):
             each.overload_moved(before, False, now)
 
-    def _circuit_moved(self, before: tuple[CircuitState, bool], now: float) -> None:
+    def _circuit_moved(self, before: Position, now: float) -> None:
         health = self.health
-        (old, held_others), (new, holds_others) = before, health.position
-        is_confirmed_now = holds_others and not held_others
+        (old, held_others, held), (new, holds_others, tenant) = before, health.position
+        is_confirmed_now = holds_others and (not held_others or tenant != held)
         if new is old and not is_confirmed_now:
             return
         cause, wait = health.cause if new is CircuitState.OPEN else None, health.circuit.wait(now)
-        self.changes.append(StateChanged(self.name, "circuit", old, new, cause, wait, holds_others))
+        self.changes.append(
+            StateChanged(self.name, "circuit", old, new, cause, wait, holds_others, tenant)
+        )
         if cause:
             self._return_misplaced(now, is_down=True)
             # A spent quota or a stale key refuses new calls, and says nothing of those under way.

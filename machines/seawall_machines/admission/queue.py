@@ -1,7 +1,7 @@
 """The calls that wait for an endpoint, and the order in which they go."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count, islice
 from math import inf
@@ -54,6 +54,19 @@ class Lane:
             else:
                 heapreplace(self._heap, (latest, next(self._numbers), tenant, flow))
 
+    def due_but(self, skipped: Collection[str]) -> Flow | None:
+        passed = []
+        try:
+            for _ in self.flows:
+                flow = self.due()
+                if (self._heap[0][2] or "") not in skipped:
+                    return flow
+                passed.append(heappop(self._heap))
+            return None
+        finally:
+            for entry in passed:
+                heappush(self._heap, entry)
+
 
 class Queue:
     """Highest priority first, and within one, each tenant in its turn.
@@ -79,14 +92,17 @@ class Queue:
         """How many have a call waiting, where calls with no tenant count as one."""
         return len({tenant for lane in self._lanes.values() for tenant in lane.flows})
 
-    def ahead_of(self, demand: Demand) -> int:
-        """About how many calls would go before that one."""
+    def ahead_of(self, demand: Demand, skipped: Collection[str] = ()) -> int:
+        """About how many calls would go before that one, if it passes those tenants'."""
         ahead = 0
         for rank, lane in self._lanes.items():
+            size = lane.size
+            for tenant in skipped:
+                size -= len(lane.flows.get(tenant or None, ()))
             if rank > demand.priority:
-                ahead += lane.size
+                ahead += size
             elif rank == demand.priority:
-                ahead += min(lane.size, lane.turns.ahead_of(demand))
+                ahead += min(size, lane.turns.ahead_of(demand))
         return ahead
 
     def is_full(self, demand: Demand, limit: int, coming: int = 0, own_coming: int = 0) -> bool:
@@ -139,6 +155,11 @@ class Queue:
         """The highest rank, and the oldest or newest ticket of the tenant that is due there."""
         flow = self._lanes[rank := max(self._lanes)].due()
         return rank, next(reversed(flow) if newest else iter(flow))
+
+    def first_but(self, skipped: Collection[str]) -> Ticket | None:
+        """The oldest ticket of the tenant that is due, at the highest rank, without those."""
+        flows = (self._lanes[rank].due_but(skipped) for rank in sorted(self._lanes, reverse=True))
+        return next((next(iter(flow)) for flow in flows if flow), None)
 
     def serve(self, ticket: Ticket) -> None:
         self.order.charge(self._ranks[ticket], ticket.demand)

@@ -1,11 +1,15 @@
-"""Whose fault a failure is: the endpoint's, or the request's.
+"""Whose fault a failure is: the endpoint's, the tenant's or the request's.
 
 Some requests fail on a healthy endpoint every time that they are sent. Counted one by one, their
 failures would shut the endpoint for everyone. So requests are told apart by a fingerprint, and
 what counts against an endpoint is how many different ones have failed.
+
+A tenant can send any number of such requests. So a call is held back only by evidence that would
+still stand without any one other tenant. A tenant that is alone has only its own, which all counts.
 """
 
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable
 from itertools import islice
 from math import inf
 
@@ -16,12 +20,26 @@ from ..ticket import Payload, Ticket
 
 _REMEMBERED = 10_000  # failed requests
 _MEMORY = 1800.0  # seconds, which is longer than any pause or open circuit
-_RECENT = 30  # the latest outcomes, among which failed requests are counted
+_RECENT = 30  # the latest outcomes, among which failed requests are counted,
+_UNBROKEN = 60  # or this many if none was an answer, so that two tenants each have room
 _SAMPLE = 40  # the attempts over which the share that fails is measured
 _PERSISTENT = 3  # failures, after which a request needs no other proof that it is at fault
 _LIMIT_LASTS = 600.0  # seconds for which a rejected request's answer shows that a limit is real
 _UNLUCKIER = 3  # under one, a request must be rejected this many times as often as any such,
 _MOST_UNLUCKY = 10  # counting up to this many for them, as a longer run comes of an outage
+
+
+Request = tuple[str, int]  # a tenant and a fingerprint, as another tenant's copy proves nothing
+
+
+def request_of(payload: Payload) -> Request:
+    return payload.tenant, payload.fingerprint
+
+
+def weight_against(tenant: str | None, witnesses: Iterable[str]) -> int:
+    """How many witnesses are left without the other tenant that has most. None is any newcomer."""
+    counts = Counter(witnesses)
+    return counts.total() - max((n for name, n in counts.items() if name != tenant), default=0)
 
 
 class Record(Struct, gc=False):
@@ -37,21 +55,21 @@ class Record(Struct, gc=False):
 
 class Blame:
     def __init__(self) -> None:
-        self._records: OrderedDict[int, Record] = OrderedDict()
-        self._recent: deque[tuple[Effect, int] | None] = deque(maxlen=_RECENT)
+        self._records: OrderedDict[Request, Record] = OrderedDict()
+        self._recent: deque[tuple[Effect, Request] | None] = deque(maxlen=_UNBROKEN)
         self.sent = 0  # the number of the latest attempt
         self.answered_last = 0  # and of the latest that was answered
         self._newcomers = 0
         self._bad_luck = 0  # the longest run of rejections that ended in an answer
         self._bad_luck_until = -inf
-        self._unlucky = 0  # the latest request to be answered after a rejection
+        self._unlucky: Request | None = None  # the latest request to be answered after a rejection
         self._outcomes: deque[tuple[int, bool]] = deque(maxlen=1000)  # number, and if it failed
 
     def failures_of(self, payload: Payload) -> int:
         """How often that request has failed here since it was last answered."""
         if not self._records:  # the usual case, which spares the fingerprint
             return 0
-        record = self._records.get(payload.fingerprint)
+        record = self._records.get(request_of(payload))
         return record.failures if record else 0
 
     def failure_share(self) -> float:
@@ -78,45 +96,49 @@ class Blame:
 
     def keeps_failing(self, payload: Payload) -> bool:
         """Whether that request keeps failing here while others are answered."""
-        record = self._records.get(payload.fingerprint) if self._records else None
+        record = self._records.get(request_of(payload)) if self._records else None
         return record is not None and record.is_own and record.failures >= _PERSISTENT
 
     def is_repeat(self, ticket: Ticket) -> bool:
         """Whether that attempt was sent after the same request had first failed."""
-        record = self._records.get(ticket.payload.fingerprint)
+        record = self._records.get(request_of(ticket.payload))
         return record is not None and record.first_sent_before < ticket.mark.number
 
     def is_only_unlucky(self, payload: Payload, now: float) -> bool:
         """Whether a copy of that request was lately answered, as where one prompt is sampled."""
-        return now < self._bad_luck_until and payload.fingerprint == self._unlucky
+        return now < self._bad_luck_until and request_of(payload) == self._unlucky
 
-    def witnesses(self, effect: Effect) -> int:
-        """How many different requests have lately failed with that effect."""
-        return len({each for each in self._recent if each and each[0] is effect})
+    def witnesses(self, effect: Effect, tenant: str | None) -> int:
+        """How many different requests, lately failed with that effect, count against a tenant."""
+        latest = [*reversed(self._recent)]
+        unbroken = latest.index(None) if None in latest else len(latest)
+        recent = filter(None, latest[: max(_RECENT, unbroken)])
+        requests = {request for met, request in recent if met is effect}
+        return weight_against(tenant, (sender for sender, _ in requests))
 
     def answered(self, ticket: Ticket, now: float) -> None:
         self.answered_last = max(self.answered_last, ticket.mark.number)
         self._recent.append(None)
         self.count(ticket, False)
         if records := self._records:
-            record = records.pop(ticket.payload.fingerprint, None)
+            record = records.pop(request := request_of(ticket.payload), None)
             if record and record.effect is Effect.SLOW_DOWN:
                 self._bad_luck = max(self._run_by_luck(now), min(record.failures, _MOST_UNLUCKY))
-                self._bad_luck_until, self._unlucky = now + _LIMIT_LASTS, ticket.payload.fingerprint
+                self._bad_luck_until, self._unlucky = now + _LIMIT_LASTS, request
             if records and now - next(iter(records.values())).at > _MEMORY:
                 records.popitem(last=False)
 
     def _run_by_luck(self, now: float) -> int:
         return self._bad_luck if now < self._bad_luck_until else 0
 
-    def failed(self, fingerprint: int, effect: Effect, now: float, may_be_own: bool = True) -> bool:
+    def failed(self, request: Request, effect: Effect, now: float, may_be_own: bool = True) -> bool:
         """Note a failure, and say whether it is evidence against the endpoint.
 
         It is not if the request failed before, and the endpoint has answered others since. Under a
         real rate limit that is true of many, so a rejection also needs to stand alone or persist,
         and to far outlast those of the requests that were answered in the end.
         """
-        record = self._records.pop(fingerprint, None) or Record()
+        record = self._records.pop(request, None) or Record()
         is_alone = effect is not Effect.SLOW_DOWN or self._newcomers == record.newcomers
         first = record.first_sent_before if record.effect is effect else self.sent
         is_own = self.answered_last > first and (is_alone or record.failures >= _PERSISTENT)
@@ -125,8 +147,8 @@ class Blame:
             is_own &= record.failures >= _UNLUCKIER * self._run_by_luck(now)
         self._newcomers += not record.failures
         if not is_own:
-            self._recent.append((effect, fingerprint))
-        self._records[fingerprint] = Record(
+            self._recent.append((effect, request))
+        self._records[request] = Record(
             record.failures + 1, self._newcomers, now, first, is_own, effect
         )
         if len(self._records) > _REMEMBERED:

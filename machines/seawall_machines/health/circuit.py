@@ -87,6 +87,11 @@ class Circuit(Table[CircuitState]):
         self._unproven.append(self._begun)
         return Mark(self._begun, self._cohort)
 
+    def let_past(self) -> Mark:
+        """Start a call that the open circuit is not about. Its answer closes the circuit too."""
+        self._begun += 1
+        return Mark(self._begun, None)
+
     def succeed(self, mark: Mark) -> None:
         if mark.number <= self._era:
             return

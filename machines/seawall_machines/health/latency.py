@@ -7,7 +7,7 @@ from ..ticket import Ending
 
 _SHORTEST_SILENCE = 1.0
 _COLD_SILENCE = 5.0  # with no answer yet to compare with
-_MANY = 5
+MANY = 5
 _MEMORY = 16  # the typical time is a mean over about this many answers
 _QUICK = 0.25  # the weight of a new sample, where a slow replica gives few
 
@@ -27,7 +27,7 @@ class Latency:
     def sent(self, now: float) -> None:
         self._sent_at = now
         self._unheard += 1
-        if self._unheard == _MANY:
+        if self._unheard == MANY:
             self.silent_since = now
 
     def heard(self) -> None:
@@ -78,4 +78,4 @@ class Latency:
         if now - self.silent_since < _COLD_SILENCE or self.answered_at == -inf:
             return False
         silence = max(_COLD_SILENCE, self.long_silence())
-        return in_flight >= _MANY and now - self._sent_at < silence < now - self.silent_since
+        return in_flight >= MANY and now - self._sent_at < silence < now - self.silent_since

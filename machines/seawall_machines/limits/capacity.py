@@ -170,9 +170,11 @@ class Capacity:
     ) -> float:
         """Slow down after a rate limit, and say how long to pause."""
         hint, limit, tuning = error.wait_hint, error.metadata.get("limit"), self._tuning
+        tenant = ticket.payload.tenant
         if limit == "concurrency" and in_flight:
             seconds = max(tuning.hold_answers * latency, tuning.hold_hints * (hint or 0.0))
-            self.hold(in_flight, max(tuning.least_hold, seconds), now)
+            self.account.pace.met_by(tenant, now)
+            self.hold(in_flight, max(tuning.least_hold, seconds), now, tenant)
             return hint or 0.0
         is_explained = self.account.explains(ticket)
         if hint and (is_explained or limit == "tokens"):
@@ -186,12 +188,12 @@ class Capacity:
         unused = ticket.counts[Rule.RESERVED] - ticket.counts[Rule.USED]
         is_reserved = size is not None and hint is None and unused > size
         number, latest, pace = ticket.spent[0], self.account.spent[0], self.account.pace
-        pause = pace.reject(number, latest, size, hint, now, is_reserved, may_be_own)
+        pause = pace.reject(number, latest, size, hint, now, is_reserved, may_be_own, tenant)
         if pace.phase is Phase.BACKING_OFF and pause >= tuning.dear_pause:
             self.account.refused_priority, self.account.refused_until = ticket.demand.priority, inf
         return pause
 
-    def hold(self, in_flight: int, seconds: float, now: float) -> None:
+    def hold(self, in_flight: int, seconds: float, now: float, tenant: str | None = None) -> None:
         """Open no more calls than are open now, for a while."""
-        self.slots.hold(in_flight, now + seconds)
+        self.slots.hold(in_flight, now + seconds, tenant)
         self.account.pace.slow_start.restart(0.0, now)

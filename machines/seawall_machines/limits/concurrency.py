@@ -8,7 +8,8 @@ A provider can also slow down for reasons of its own, and a batching server gets
 it is given. So every deep cut is an experiment, and is undone if it did not help.
 
 A server that is far behind answers almost nothing in time, which leaves no times to compare. That
-shows instead in calls that near their deadlines while most older calls are still unanswered.
+shows instead in calls that near their deadlines while most older calls are still unanswered. One
+tenant's calls may hang by their own fault, so a limit that only they showed holds no other tenant.
 
 A limit holds only for calls like those that it was learned from. If the calls under it stay open
 far longer than those did, it lapses, as no answer may come to raise it.
@@ -24,6 +25,7 @@ from msgspec import Struct
 
 from ..records import Usage
 from ..ticket import Ticket
+from .hold import Hold
 from .limiter import Claim, Limiter, Line
 from .patience import Patience
 
@@ -88,6 +90,7 @@ class Point(NamedTuple):
 class Concurrency:
     def __init__(self, tuning: ConcurrencyTuning = ConcurrencyTuning()) -> None:
         self.limit = inf
+        self.only: str | None = None  # The one tenant whose late calls set it.
         self.answers = 0
         self.patience = Patience()
         self._tuning = tuning
@@ -179,6 +182,9 @@ class Concurrency:
         tuning, answers = self._tuning, self.answers - ticket.answers_before
         is_behind = answers < tuning.behind * ticket.load and ticket.load - answers > margin
         self._witnesses = self._witnesses + 1 if is_behind else 0
+        if is_behind and self.only != ticket.payload.tenant:
+            is_first = self.limit == inf and self._witnesses == 1
+            self.only = ticket.payload.tenant if is_first else None
         target = tuning.collapse_cut * in_flight
         is_new = ticket.sent_at > self._collapsed_at
         if self._witnesses >= tuning.witnesses and target >= tuning.few and is_new:
@@ -226,6 +232,7 @@ class Concurrency:
         if congested and 1 + delay > min(harmless / latency, in_time / 2):
             self._congested_at = now
             target = max(2.0, capacity * bearable + 0.5)
+            self.only = None if self.limit == inf else self.only
             self.limit = target if self.limit == inf else sqrt(self.limit * target)
             is_deep = self.limit < tuning.deep_cut * current.load or in_time < 1
             before = self._before_cut
@@ -279,21 +286,31 @@ class Slots(Limiter):
 
     def unlearn(self) -> None:
         self.learned = Concurrency()
-        self.hold(inf, -inf)
+        self._cap, self._held = inf, Hold()
 
-    def hold(self, cap: float, until: float) -> None:
-        self._cap, self._held_until = cap, until
+    def hold(self, cap: float, until: float, tenant: str | None = None) -> None:
+        self._cap = cap
+        self._held.extend(tenant, until)
 
-    def limit(self, now: float) -> float:
-        learned = self.learned.limit
-        if learned < inf and now >= self.learned.lapses_at:
-            learned = inf
-        return min(self.declared, learned, self._cap if now < self._held_until else inf)
+    def only(self, now: float) -> str | None:
+        held = self._held.only(now)
+        return self.learned.only if held is None and self.learned.limit < inf else held
+
+    def limit(self, now: float, tenant: str | None = None) -> float:
+        """For that tenant, or else the least for any."""
+        learned, held = self.learned.limit, self._held
+        if learned < inf:
+            is_spared = tenant is not None and self.learned.only not in (None, tenant)
+            learned = inf if is_spared or now >= self.learned.lapses_at else learned
+        is_held = now < held.until and (tenant is None or now < held.until_for(tenant))
+        return min(self.declared, learned, self._cap if is_held else inf)
 
     def wait(self, claim: Claim, now: float) -> float:
-        if claim.in_flight + claim.cost.slots <= self.limit(now):
+        tenant = claim.demand.tenant or ""
+        if claim.in_flight + claim.cost.slots <= self.limit(now, tenant):
             return 0.0
-        return self._held_until - now if now < self._held_until else inf
+        until = self._held.until_for(tenant)
+        return until - now if now < until else inf
 
     def take(self, claim: Claim, now: float) -> None:
         learned = self.learned
@@ -304,6 +321,6 @@ class Slots(Limiter):
             learned.lapse()
 
     def backlog(self, claim: Claim, line: Line, now: float) -> float:
-        if (limit := max(1.0, self.limit(now))) == inf:
+        if (limit := max(1.0, self.limit(now, claim.demand.tenant or ""))) == inf:
             return 0.0
         return (claim.in_flight + line.ahead + 1 - limit) / limit * (line.latency or 1.0)

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..ticket import Demand
 from ..tokens.counting import NOTHING, Counts, counts
@@ -55,7 +56,7 @@ class Claim(Struct, frozen=True, gc=False):
 
     @property
     def without_tokens(self) -> "Claim":
-        demand = Demand(self.demand.priority, self.demand.began, self.demand.timeout)
+        demand = replace(self.demand, prompt_tokens=0, output_limit=None)
         return Claim(Cost(1, 1), demand, self.in_flight, self.reserve, True, counts(0, 0, 0, 0))
 
     @property
@@ -100,6 +101,10 @@ class Limiter:
     def least_wait(self, claim: Claim, now: float) -> float:
         """The part of its backlog that nothing can shorten. A call with less time fails at once."""
         return 0.0
+
+    def only(self, now: float) -> str | None:
+        """The one tenant that it holds, if it was learned from no other's failures."""
+        return None
 
     def rate(self, mean: Cost) -> float:
         """The calls a second that it allows, at that cost each. Only statistics read this."""

@@ -5,6 +5,7 @@ from math import inf
 
 from ..failures.errors import AgentError
 from ..table import Moves, Table
+from .hold import Hold
 
 
 class OverloadState(StrEnum):
@@ -22,7 +23,7 @@ MOVES: Moves[OverloadState] = (
 )
 
 LONGEST_WAIT = 900.0  # However long a provider asks for, try again this soon.
-_CALM = 300.0  # After this long with no pause, what rejections taught is out of date.
+CALM = 300.0  # After this long with no pause, what rejections taught is out of date.
 
 
 class Overload(Table[OverloadState]):
@@ -30,28 +31,29 @@ class Overload(Table[OverloadState]):
         super().__init__(MOVES, OverloadState.NORMAL)
         self.consecutive = 0  # The overload failures since the last answer.
         self.cause: AgentError | None = None
-        self.paused_until = -inf
-        self.others_paused_until = -inf  # For requests that have not been rejected themselves.
+        self.paused_until = -inf  # For anyone at all.
+        self.failed = Hold()  # For requests that have failed themselves,
+        self.others = Hold()  # and for the rest.
         self.changes_at = inf
 
-    def pause(self, seconds: float, cause: AgentError, holds_others: bool, now: float) -> bool:
-        """Send nothing for that long. Says whether that is longer than the pause in force."""
+    def pause(
+        self, seconds: float, cause: AgentError, holds_others: bool, tenant: str | None, now: float
+    ) -> bool:
+        """Take in a wait that a tenant was asked for. Says if it outlasts the pause in force."""
         until = now + min(seconds, LONGEST_WAIT)
-        is_longer = until > (self.others_paused_until if holds_others else self.paused_until)
-        if not is_longer:
+        is_longer = self.failed.extend(tenant, until)
+        if not (self.others.extend(tenant, until) if holds_others else is_longer):
             return False
-        if holds_others:
-            self.others_paused_until = until
         self.fire("pause")
         self.cause = cause
-        self.paused_until = self.changes_at = max(until, self.paused_until)
+        self.paused_until = self.changes_at = self.failed.until
         return True
 
     def advance(self, now: float) -> None:
         """Make the move that is due at `changes_at`."""
         if self.state is OverloadState.PAUSED:
             self.fire("resume")
-            self.changes_at = now + _CALM
+            self.changes_at = now + CALM
         else:
             self.fire("relax")
             self.changes_at = inf

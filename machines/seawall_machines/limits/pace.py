@@ -2,6 +2,8 @@
 
 The calls that are on their way when a limit is reached tend to be rejected together. Only the first
 of them cuts the rate; the others were sent before the cut, and only correct the measurement.
+
+While only one tenant is rejected, the limit may be its own, so the rest do not wait for the rate.
 """
 
 from enum import StrEnum
@@ -12,8 +14,10 @@ from msgspec import Struct
 from ..backoff import backoff
 from ..table import Lookup, Moves
 from .adaptive_rate import AdaptiveRate, RatePhase, RateTuning
+from .hold import Hold
 from .limiter import Claim, Cost, Limiter, Line, tokens
 from .noise import Noise, NoiseTuning
+from .overload import CALM
 from .slow_start import SlowStart, SlowStartTuning
 
 
@@ -62,8 +66,24 @@ class Pace(Limiter):
         self._cut = 0  # Calls up to this number went out before the last cut.
         self._run = 0  # The calls between the last two cuts.
         self._refusals = 0  # The cuts in a row with nothing accepted between them.
+        self._rejected: Hold | None = None  # The tenants that have been.
+        self._bystanders = SlowStart(now, tuning.slow_start)  # For the rest, if that is just one.
+        self._resumes_at = -inf  # When the last cut's pause ends.
+
+    def only(self, now: float) -> str | None:
+        rejected = self._rejected
+        return rejected.tenant if rejected and now >= rejected.all_until else None
+
+    def _spares(self, claim: Claim, now: float) -> bool:
+        return self.only(now) not in (None, claim.demand.tenant or "")
+
+    def met_by(self, tenant: str, now: float) -> None:
+        self._rejected = self._rejected or Hold()
+        self._rejected.extend(tenant, now + CALM)
 
     def wait(self, claim: Claim, now: float) -> float:
+        if self._rejected and self._spares(claim, now):
+            return self._bystanders.backlog(1, now)
         wait = self.slow_start.backlog(1, now)
         if self.phase is _SLOW_START:
             return wait
@@ -71,14 +91,18 @@ class Pace(Limiter):
         return max(wait, self._requests.wait(1, 0, now), by_tokens)
 
     def take(self, claim: Claim, now: float) -> None:
-        self.slow_start.sent()
+        if self._rejected and self._spares(claim, now):
+            self._bystanders.sent()
+            self._cut += now < self._resumes_at  # It says nothing of what the pause achieved.
+        else:
+            self.slow_start.sent()
         self._noise.sent(self.slow_start.rate)
         idle, self._sent_at = 0.0 if claim.has_waited else now - self._sent_at, now
         self._requests.sent(1, idle)
         self._tokens.sent(tokens(claim.cost), idle)
 
     def backlog(self, claim: Claim, line: Line, now: float) -> float:
-        if self.phase is _SLOW_START:
+        if self.phase is _SLOW_START or self._spares(claim, now):
             return 0.0
         calls = line.ahead + 1
         by_tokens = self._tokens.backlog(calls * tokens(claim.cost), now)
@@ -92,6 +116,8 @@ class Pace(Limiter):
     def answered(self) -> None:
         if self.phase is _SLOW_START:
             self.slow_start.answered()
+        if self._rejected:
+            self._bystanders.answered()
 
     def reject(
         self,
@@ -102,6 +128,7 @@ class Pace(Limiter):
         now: float,
         is_real: bool = False,
         may_be_own: bool = False,
+        tenant: str = "",
     ) -> float:
         """Take in the rejection of call `number`, of `latest` sent, and say how long to pause.
 
@@ -111,6 +138,9 @@ class Pace(Limiter):
         """
         limit, amount = (self._requests, 1.0) if size is None else (self._tokens, size)
         noise, tuning, pause, run = self._noise, self._tuning, hint or 0.0, number - self._cut
+        if run <= 0 and hint is None and self.only(now) not in (None, tenant):
+            pause = max(0.0, self._resumes_at - now)  # It bears out the pause that it was spared.
+        self.met_by(tenant, now)
         if may_be_own and run > 1:  # If the limit is real, another request will soon meet it.
             limit.disregard(amount)
             self.slow_start.restart(0.0, now)
@@ -145,10 +175,13 @@ class Pace(Limiter):
         is_known = self.phase is Phase.ADAPTING and self._requests.phase is RatePhase.MEASURED
         self.slow_start.restart(tuning.restart_at * self._requests.rate if is_known else 0.0, now)
         # A hint is trusted until it has proved too short.
-        if run <= 0 or not (guesses := self._refusals - (hint is not None)):
+        if run <= 0:
             return pause
-        growth = 1 + max(tuning.least_growth, tuning.long_run / (tuning.long_run + self._run))
-        return max(pause, backoff(guesses, tuning.first_pause, tuning.longest_pause, growth))
+        if guesses := self._refusals - (hint is not None):
+            growth = 1 + max(tuning.least_growth, tuning.long_run / (tuning.long_run + self._run))
+            pause = max(pause, backoff(guesses, tuning.first_pause, tuning.longest_pause, growth))
+        self._resumes_at = now + min(pause, tuning.longest_pause)
+        return pause
 
     def stand_still(self, seconds: float, now: float) -> None:
         """A limit on tokens stops all calls for that long, so it is no measure of requests."""
@@ -163,4 +196,5 @@ class Pace(Limiter):
     def forget(self, now: float) -> None:
         self.phase, tuning = _NEXT[self.phase, "forget"], self._tuning.rate
         self._requests, self._tokens = AdaptiveRate(tuning), AdaptiveRate(tuning)
+        self._rejected = None
         self.slow_start.allow_bursts(now)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from seawall_machines.failures.errors import error_for
+from seawall_machines.health.blame import request_of
 from seawall_machines.health.health import Health
 from seawall_machines.ticket import Demand, Payload, Ticket
 
@@ -18,7 +19,7 @@ def send(health, payload, subtype, now):
         health.answered(ticket, now)
         health.circuit.succeed(ticket.mark)
     elif health.blame.failed(
-        payload.fingerprint, (e := error_for(subtype, "")).failure.effect, now
+        request_of(payload), (e := error_for(subtype, "")).failure.effect, now
     ):
         health.failed(ticket, e, e.failure.effect, now)
     else:
