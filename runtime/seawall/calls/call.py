@@ -36,7 +36,9 @@ class Call(Generic[T]):
     after_answer: ClassVar[str] = "end"
 
     def __init__(self, ledger: Ledger, payload: Payload | None = None) -> None:
-        ledger.plan.payload = payload or Payload()
+        ledger.plan.payload = payload = payload or Payload()
+        if tenant := ledger.plan.demand.tenant:
+            payload.tenant = tenant
         self.ledger = ledger
         self.context = contextvars.copy_context()
         self.answer: tuple[Lease, T] | None = None

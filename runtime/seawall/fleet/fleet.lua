@@ -7,9 +7,11 @@ local second, now = tonumber(clock[1]), clock[1] + clock[2] / 1e6
 local ALIVE, AWAY, PATIENT, WINDOW = 10, 3, 0.5, 61
 local TOKENS = {'tokens', 'input', 'output'} -- in the order of a report's limits and sizes
 
--- A pause or an open circuit. One that holds back every request outranks one with a single suspect.
+-- A pause or an open circuit. One that holds everyone outranks one tenant's, and that one request's.
 -- Otherwise the longer of two stands, and a wait of zero withdraws it.
-local function rank(item) return type(item.suspect) == 'number' and 0 or 1 end
+local function rank(item)
+  return type(item.suspect) == 'number' and 0 or type(item.tenant) == 'string' and 1 or 2
+end
 
 local function news(key, told)
   if told ~= cjson.null then

@@ -48,6 +48,7 @@ class News(Struct, frozen=True):
     subtype: str
     status: int | None
     suspect: int | None = None  # the fingerprint of the one request that has met it
+    tenant: str | None = None  # the one tenant that has
 
 
 class Answer(Struct, frozen=True):
@@ -112,7 +113,9 @@ class Fleet:
             cause, link = event.cause or AgentError(), self._link(party, actor)
             suspect = cause.metadata.get("suspect")
             wait = min(event.wait, _LONGEST_NEWS)
-            news = News(secrets.token_hex(8), wait, cause.subtype, cause.status, suspect)
+            news = News(
+                secrets.token_hex(8), wait, cause.subtype, cause.status, suspect, event.tenant
+            )
             link.told[kind] = (news, self._supervisor.timers.now())
             link.known[kind] = news.id
             self._wake()
@@ -263,7 +266,7 @@ def _cause(news: News) -> AgentError:
         f"another member of the fleet met {news.subtype}",
         status=news.status,
         retry_after=news.wait,
-        metadata={"from_fleet": True, "suspect": news.suspect},
+        metadata={"from_fleet": True, "suspect": news.suspect, "tenant": news.tenant},
     )
 
 
