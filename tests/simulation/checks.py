@@ -151,9 +151,16 @@ def pauses(history):
             host = re.search(r"\[(h\d+)\]", error.message)[1]
             cleared = _copy_answered(history, attempt.endpoint, when) if call.is_poisoned else inf
             for request in history.requests[host]:
-                is_held = request.call is call or (holds_others and not call.is_poisoned)
+                is_fellow = _tenant(request.call) == _tenant(call)  # nor one tenant for another
+                is_held = request.call is call or (
+                    holds_others and is_fellow and not call.is_poisoned
+                )
                 if is_held and when < request.at < min(when + error.wait_hint, cleared) - TINY:
                     yield f"{host} asked at {when} for {error.wait_hint} s; heard at {request.at}"
+
+
+def _tenant(call):
+    return call.options.get("tenant") or ""
 
 
 def _copy_answered(history, endpoint, since):
@@ -182,6 +189,7 @@ def circuits(history):
             if not change.holds_others:
                 continue
             sent = [each for each in requests if since <= each.at < until]
+            sent = [each for each in sent if change.tenant in (None, _tenant(each.call))]
             if change.new == "open":
                 if any(each.at > since for each in sent):
                     yield f"{name} opened at {since}, and was sent to at {sent[-1].at}"
