@@ -122,14 +122,13 @@ class Supervisor:
         recalled = self.tenants.recall(self._leases, config.tenants) if is_new else []
         actors = {name: self._actor_for(name, endpoints[name], *wires[name]) for name in wires}
         self.directory = Directory(config, actors)
+        self._revoke()
         is_in_fleet = self.wake_fleet is not None
         self.groups.configure(config, actors.values(), is_in_fleet, self.timers.now())
         self.tenants.configure(config.tenants, recalled)
         for name, actor in before.items():
             if actors.get(name) is not actor:
                 _retire(actor)
-        for callback in self.after_reload:
-            callback()
         self._route_again()
 
     def add(self, name: str, config: EndpointConfig) -> None:
@@ -240,12 +239,18 @@ class Supervisor:
         if target:
             target.offer(lease)
 
-    def _route_again(self) -> None:
+    def _revoke(self) -> None:
+        """Show each call its tenant's new rights, and end those unsent that have lost theirs."""
+        for callback in self.after_reload:
+            callback()
         for lease in list(self._leases):
             self.directory_of(plan := lease.plan)
             if lease.state in (WAITING, LeaseState.GRANTED) and (error := plan.revoked):
                 self.interrupt(lease, Ending.ABANDONED, error)
-            elif lease.state is WAITING:
+
+    def _route_again(self) -> None:
+        for lease in list(self._leases):
+            if lease.state is WAITING:
                 self.route_later(lease)
 
     def withdraw(self, lease: Lease) -> None:

@@ -101,7 +101,8 @@ class Call(Generic[T]):
             raise
         if (answer := self.answer) is None:
             self.state = CALL[self.state, "end"]
-            error = self.ledger.final_error(self._error or AgentError("the call had no route"))
+            cause = self.ledger.plan.revoked or self._error
+            error = self.ledger.final_error(cause or AgentError("the call had no route"))
             self.ledger.close("failure", error)
             raise error
         self.state = CALL[self.state, self.after_answer]
