@@ -21,7 +21,7 @@ def _may_hold_sealed(messages: Sequence[Any]) -> bool:
         if type(message) is dict and message.get("role") == "assistant":
             content = message.get("content")
             for block in content if type(content) is list else ():
-                if type(block) is not dict or "data" in block:
+                if type(block) is not dict or "data" in block or "citations" in block:
                     return True
     return False
 
@@ -29,12 +29,19 @@ def _may_hold_sealed(messages: Sequence[Any]) -> bool:
 def _without_sealed(message: Any) -> Any:
     """None if nothing else is left of it."""
     content = message.get("content") if type(message) is dict else None
-    if type(content) is not list or not any(map(_is_sealed, content)):
+    if type(content) is not list or not content:
         return message
-    kept = [block for block in content if not _is_sealed(block)]
+    blocks = (block if type(block) is dict else plain(block) for block in content)
+    kept = [_without_sealed_citations(each) for each in blocks if not _is_sealed(each, "data")]
     return message | {"content": kept} if kept else None
 
 
-def _is_sealed(block: Any) -> bool:
-    block = block if type(block) is dict else plain(block)
-    return isinstance(block, dict) and is_sealed(block.get("data"))
+def _without_sealed_citations(block: Any) -> Any:
+    cited = block.get("citations") if type(block) is dict else None
+    if type(cited) is list and any(_is_sealed(each, "encrypted_index") for each in cited):
+        return {name: value for name, value in block.items() if name != "citations"}
+    return block
+
+
+def _is_sealed(part: Any, field: str) -> bool:
+    return type(part) is dict and is_sealed(part.get(field))
