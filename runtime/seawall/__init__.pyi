@@ -32,6 +32,7 @@ from .agents.tools.functions import Tool as Tool, idempotency_key as idempotency
 from .agents.tools.server_config import MCPServerConfig as MCPServerConfig
 from .apis.conversation import (
     ChatRequest as ChatRequest,
+    Citation as Citation,
     Delta as Delta,
     Prompt as Prompt,
     Reply as Reply,

@@ -153,7 +153,7 @@ async def test_the_older_function_call_is_a_tool_call(stream):
 
 @pytest.mark.parametrize(
     ("given", "reason"),
-    [("model_context_window_exceeded", "length"), ("sensitive", "content_filter"), ("x", "stop")],
+    [("model_context_window_exceeded", "length"), ("sensitive", "content_filter"), ("x", "length")],
 )
 async def test_other_servers_finish_reasons(given, reason):
     async with endpoint(completion("half", given)) as (runtime, _):

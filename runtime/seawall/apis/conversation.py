@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from seawall_machines.config import Dialect
-from seawall_machines.failures.errors import Attempt, ValidationError
+from seawall_machines.failures.errors import AgentError, Attempt, ValidationError, error_for
 from seawall_machines.records import Usage
 
 from .codec import decode, plain
@@ -60,6 +60,16 @@ class Delta(Struct, frozen=True, gc=False):
     data: bytes = b""  # the event's data, as the provider sent it
 
 
+class Citation(Struct, frozen=True, gc=False):
+    """A source of `text[start:end]`. The two are equal where the provider marks only a place."""
+
+    url: str  # of a file, its id; empty for a document in the prompt
+    title: str = ""
+    start: int = 0
+    end: int = 0
+    quote: str = ""  # the source's own words
+
+
 class Reply(Struct):
     """A whole answer, and who gave it."""
 
@@ -74,6 +84,9 @@ class Reply(Struct):
     model: str = ""
     endpoint: str = ""
     attempts: tuple[Attempt, ...] = ()
+    citations: tuple[Citation, ...] = ()
+    images: tuple[str, ...] = ()  # that the model made, as data URLs
+    unread: tuple[str, ...] = ()  # the kinds of content that no field here holds, such as "audio"
 
     @property
     def cost(self) -> float | None:
@@ -89,6 +102,15 @@ class Reply(Struct):
 def own_usage(reply: Reply) -> Usage:
     """Leaves out failed attempts, as a client takes usage for the size of its conversation."""
     return next((each.usage for each in reply.attempts if each.outcome == "success"), reply.usage)
+
+
+def unwritable(*kinds: str) -> AgentError:
+    """A writer's refusal. Its caller would take what is left for the whole answer."""
+    return error_for(
+        "invalid_request",
+        f"the answer holds {', '.join(map(repr, kinds))}, which cannot be translated to the"
+        " request's API; call this model in its own API",
+    )
 
 
 def function_call(id: str, name: str, arguments: str) -> dict[str, Any]:

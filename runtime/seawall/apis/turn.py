@@ -17,34 +17,30 @@ from seawall_machines.failures.classify import error_from_response, readable
 from seawall_machines.failures.errors import AgentError, error_for
 from seawall_machines.records import Usage
 
+from .arguments import Call
+from .citations import read_citation
 from .codec import UNREADABLE, decode
-from .conversation import STATE, Delta, Reply, ToolCall, ToolCallDelta, function_call
+from .conversation import STATE, Citation, Delta, Reply, ToolCall, ToolCallDelta, function_call
 
-# Every API's words are read, since gateways pass on those of the model behind them.
+# Every API's words are read, since gateways pass on those of the model behind them. A word that is
+# not here is read as "length": only these are known to mean that nothing is missing.
 _FINISH_REASONS = {
     given: reason
     for reason, words in {
-        "stop": "stop end_turn stop_sequence eos eos_token",
+        "stop": "stop end_turn stop_sequence eos eos_token end complete completed finished",
+        "tool_calls": "tool_calls tool_call tool_use function_call",
         "length": "length max_tokens model_length model_context_window_exceeded pause_turn",
-        "content_filter": "content_filter refusal safety sensitive recitation prohibited_content",
+        "content_filter": "content_filter refusal safety sensitive recitation prohibited_content"
+        " content_filtered guardrail_intervened blocklist spii",
         "error": "error abort network_error insufficient_system_resource function_call_filter"
         " malformed_function_call",
     }.items()
     for given in words.split()
 }
 _NO_USAGE = Usage()
+_MOST_UNREAD = 10
 _OPENING_LOW_SURROGATE = re.compile('(?<=")(?=[\udc00-\udfff])')
 _CLOSING_HIGH_SURROGATE = re.compile('[\ud800-\udbff](?=")')
-
-
-class Call(msgspec.Struct):
-    """A tool call that is still arriving."""
-
-    index: int
-    id: str
-    name: str
-    arguments: list[str]
-    is_custom: bool = False  # OpenAI's kind, whose input is any text
 
 
 class Source(msgspec.Struct, frozen=True):
@@ -67,6 +63,11 @@ class Turn:
     _stopped_by = ""  # the finish reason in the provider's word
     finished = False  # every choice has its finish reason, though usage may still follow
     ended = False  # the end marker has come
+    # Few answers have these, so they cost the rest nothing.
+    citations: tuple[Citation, ...] = ()
+    images: tuple[str, ...] = ()
+    unread: tuple[str, ...] = ()
+    has_extras = False  # there is something for `read_extras`
     _mark: Callable[[bytes], bytes] | None = None
     _half = ""  # the first half of a surrogate pair that was split between two events
 
@@ -95,14 +96,34 @@ class Turn:
         """What this provider wants back with the turn, and no other may see."""
         return {}
 
-    def parse(self, data: bytes) -> Any:
+    def read_extras(self, text: str) -> None:
+        """Note the citations and unread content that could not be told before the end."""
+
+    def cite(self, annotations: Any, start: int, end: int) -> None:
+        """Note the annotations on one part of the text."""
+        found = []
+        for each in annotations if isinstance(annotations, list) else ():
+            if citation := read_citation(each, start, end):
+                found.append(citation)
+            elif isinstance(each, dict) and any(each.values()):
+                self.leave_unread(each.get("type"))
+        self.citations += tuple(found)
+
+    def leave_unread(self, kind: Any) -> None:
+        """Note content that a `Reply` has no field for, so that no translation hides its loss."""
+        name = readable(str(kind))[:60]
+        if name not in self.unread and len(self.unread) < _MOST_UNREAD:
+            self.unread += (name,)
+
+    def parse(self, data: bytes, decoder: msgspec.json.Decoder[Any] | None = None) -> Any:
+        decoder = decoder or self.decoder
         try:
-            return self.decoder.decode(data)
+            return decoder.decode(data)
         except UNREADABLE:
             pass
         try:
             value = decode(data)
-            return self.decoder.decode(self._mend(json.dumps(value, ensure_ascii=False)))
+            return decoder.decode(self._mend(json.dumps(value, ensure_ascii=False)))
         except msgspec.ValidationError as error:
             if isinstance(value, dict) and (value.keys() & {"choices", "content", "output"}):
                 raise self.failure(f"the reply has an unexpected shape: {error}") from None
@@ -147,7 +168,7 @@ class Turn:
 
     def stop(self, given: str, is_first_choice: bool = True) -> None:
         word = given if given in _FINISH_REASONS else given.partition(":")[0].lower()
-        reason = _FINISH_REASONS.get(word, "stop")
+        reason = _FINISH_REASONS.get(word, "length")
         if reason == "error":
             raise self.failure(f"the provider gave up on the answer: {given[:100]!r}")
         if word == "schema_enforcement_failed":
@@ -163,7 +184,8 @@ class Turn:
             raise self.failure("the provider's filter left no content", "content_policy")
         if self._stopped_by == "model_context_window_exceeded":
             raise self.failure("the prompt fills the model's context window", "context_length")
-        if self._stopped_by not in _FINISH_REASONS:  # an empty answer needs a known finish reason
+        # An empty answer needs a known finish reason, and one that promises nothing.
+        if self._stopped_by not in _FINISH_REASONS or self.finish_reason == "tool_calls":
             raise self.failure("the reply holds no answer")
 
     def failure(self, message: str, subtype: str = "server_error") -> AgentError:
@@ -213,13 +235,20 @@ class Turn:
                 (_custom_call if kind.is_custom else function_call)(c.id, c.name, c.arguments)
                 for kind, c in zip(self.calls, calls, strict=True)
             ]
+        elif finish_reason == "tool_calls":
+            finish_reason = "stop"
         if state := self.state():
             message[STATE] = {"origin": self.source.origin, **state}
         reasoning = "".join(self.reasoning)
         usage = self.usage if self.usage.output_tokens else self.usage_so_far()
-        return Reply(
+        reply = Reply(
             text, calls, finish_reason, usage, message, reasoning, self.source.dialect, body
         )
+        if self.has_extras:
+            self.has_extras = False
+            self.read_extras(text)
+        reply.citations, reply.images, reply.unread = self.citations, self.images, self.unread
+        return reply
 
 
 def _marked(delta: Delta, mark: Callable[[bytes], bytes]) -> Delta:

@@ -7,11 +7,16 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ..codec import UNREADABLE, Json, decode, encode
+from ..arguments import Call
+from ..citations import numbered
+from ..codec import Json, decode, encode
 from ..conversation import Delta, ToolCallDelta
-from ..turn import Call, Source, Turn
+from ..turn import Source, Turn
 from ..usage import read_usage
+from . import details
 from .tags import ThinkTags
+
+_ABSENT = msgspec.Raw()
 
 
 class _Function(Struct, gc=False):
@@ -29,6 +34,8 @@ class _ToolCall(Struct, gc=False):
 
 
 class _Part(Struct, gc=False):
+    type: Any = None
+    image_url: Any = None
     text: str | None = None
     thinking: "str | list[_Part] | None" = None
 
@@ -43,6 +50,7 @@ class _Message(Struct, gc=False):
     function_call: Any = None
     audio: Any = None
     images: Any = None
+    annotations: Any = None
 
 
 class _Choice(Struct, gc=False):
@@ -71,9 +79,13 @@ class _Completion(Struct, gc=False):
     message: Any = None  # this and `detail` are errors that have no envelope
     detail: Any = None
     base_resp: _Status | None = None  # MiniMax's, whose code is 0 where all is well
+    # Perplexity repeats these in every chunk, so only the last are decoded.
+    citations: msgspec.Raw = _ABSENT
+    search_results: msgspec.Raw = _ABSENT
 
 
 _EMPTY = _Message()
+_NO_LIST = len("null")
 _EMPTY_ARGUMENTS = re.compile(rb'("arguments"\s*:\s*)(?:"\{\}"|\{\s*\})')
 
 
@@ -83,6 +95,10 @@ class ChatTurn(Turn):
     _refused = False
     _tags: ThinkTags | None = None
     _held: Delta | None = None  # a call's opening "{}", which its real arguments may yet replace
+    _listing: _Completion | None = None  # the latest to list the answer's sources
+    _annotations: list[Any] | None = None
+    _details: list[Json] | None = None
+    _is_whole = _has_ids = _was_repeated = False
 
     def __init__(self, source: Source, headers: dict[str, str], every_event: bool = False) -> None:
         Turn.__init__(self, source, headers, every_event)
@@ -101,6 +117,7 @@ class ChatTurn(Turn):
             self._take(self.parse(data), data, whole=False)
 
     def take_whole(self, body: bytes) -> None:
+        self._is_whole = True
         self._take(self.parse(body), body, whole=True)
 
     def take_cost(self, failed: _Completion) -> int:
@@ -119,6 +136,8 @@ class ChatTurn(Turn):
         choices = completion.choices or ()
         if not choices and _is_error(completion):
             raise self.reported(data)
+        if len(completion.citations) > _NO_LIST or len(completion.search_results) > _NO_LIST:
+            self._listing, self.has_extras = completion, True
         first, other_output = _EMPTY, False
         for choice in choices:
             if error := completion.error or choice.error:
@@ -142,8 +161,39 @@ class ChatTurn(Turn):
         if whole and first is _EMPTY:
             self.check()  # this raises a more exact error if the finish reason gives one
             raise self.failure("the reply's choice holds no message")
-        other_output = other_output or bool(first.audio or first.images)
+        if first.audio or first.images or first.annotations:
+            self._take_extras(first)
+            other_output = other_output or bool(first.audio or first.images)
         self.add(self._delta(first, b"" if whole else data, whole), other_output)
+
+    def _take_extras(self, message: _Message) -> None:
+        audio = message.audio
+        if any(audio.values()) if isinstance(audio, dict) else audio:  # Snowflake's is blank
+            self.leave_unread("audio")
+        for image in message.images if isinstance(message.images, list) else ():
+            self._take_image(image.get("image_url") if isinstance(image, dict) else image)
+        if isinstance(message.annotations, list):
+            self._annotations, self.has_extras = self._annotations or [], True
+            self._annotations += message.annotations
+
+    def _take_image(self, given: Any) -> None:
+        url = given.get("url") if isinstance(given, dict) else given
+        if isinstance(url, str):
+            self.images += (url,)
+        else:
+            self.leave_unread("images")
+
+    def read_extras(self, text: str) -> None:
+        if listing := self._listing:
+            lists = (decode(bytes(e) or b"[]") for e in (listing.citations, listing.search_results))
+            self.citations = tuple(numbered(next(lists), next(lists), text))
+        # OpenRouter's "file" is its parse of a file in the prompt, and no source.
+        given = [e for e in self._annotations or () if isinstance(e, dict) and "file" not in e]
+        listed = self.citations
+        self.cite(given, 0, len(text))
+        urls = {each.url for each in listed}
+        marked = (e for e in self.citations[len(listed) :] if e.end or e.url not in urls)
+        self.citations = (*listed, *marked)
 
     def _delta(self, message: _Message, data: bytes, whole: bool) -> Delta:
         text = message.content or ""
@@ -151,6 +201,11 @@ class ChatTurn(Turn):
         if not isinstance(reasoning, str):
             reasoning = ""
         if isinstance(text, list):
+            for part in text:
+                if part.image_url:
+                    self._take_image(part.image_url)
+                elif part.text is None and part.type not in (None, "text", "thinking"):
+                    self.leave_unread(part.type)
             reasoning += "".join(_joined(part.thinking) for part in text)
             text = _joined(text)
         if self._tags:
@@ -163,15 +218,17 @@ class ChatTurn(Turn):
             self.finish_reason = "content_filter"
         if message.reasoning_content:
             self._fields["reasoning_content"] = ""  # `state` fills it in
-        for detail in message.reasoning_details or ():
-            if detail.get("type") == "reasoning.encrypted":
-                self._fields.setdefault("reasoning_details", []).append(detail)
+        if message.reasoning_details:
+            self._details = self._details or []
+            self._details += message.reasoning_details
         if not (message.tool_calls or message.function_call):
             if self._held and self.finished:
                 self._release()
             return Delta(text, reasoning, (), data)
         pieces = message.tool_calls or _legacy_call(message.function_call)
         calls = tuple(self._call(each, whole) for each in pieces if each.function or each.custom)
+        if self._was_repeated:
+            self._was_repeated, data = False, _with_calls(data, calls)
         if self._held and self.finished:
             self._release()
         elif len(pieces) == len(calls) == 1 and not (whole or self.finished):
@@ -214,24 +271,42 @@ class ChatTurn(Turn):
                 self._release()
             elif arguments.strip():
                 self._held = None
-        if whole or call is None or (name and call.name and _is_new(piece.id, arguments, call)):
+        if whole or call is None or (name and call.name and self._is_new(piece, arguments, call)):
             delta = self.start_call(piece.id, name, arguments)
             call = self.calls[-1]
-            call.is_custom = not piece.function
+            call.is_custom, self._has_ids = not piece.function, bool(piece.id)
         else:
-            delta = ToolCallDelta(call.index, "", "" if call.name else name, arguments)
+            new = call.extend(arguments)
+            self._was_repeated |= new != arguments
+            delta = ToolCallDelta(call.index, "", "" if call.name else name, new)
             call.name = call.name or name
-            call.arguments.append(arguments)
         self._calls_by_index[piece.index] = self._calls_by_index[None] = call
         if piece.extra_content:
             self._signatures[call.id] = piece.extra_content
         return delta
 
+    def _is_new(self, piece: _ToolCall, arguments: str, call: Call) -> bool:
+        """Some servers number every call 0, and others repeat the name in every piece of one."""
+        if piece.id:
+            return piece.id != call.id
+        if not (arguments.startswith("{") and call.is_complete()):
+            return False
+        # A server that gives ids would have given one to a second call that is just the same.
+        is_alike = bool(piece.function and piece.function.name == call.name)
+        return not (self._has_ids and is_alike and call.is_repeated_by(arguments))
+
     def state(self) -> dict[str, Any]:
+        signed: Json = {}
+        if self._details and any(map(details.is_private, self._details)):
+            given = self._details
+            signed["reasoning_details"] = given if self._is_whole else details.joined(given)
+        if not self.calls:
+            return {"fields": signed} if signed else {}
         # Gemini, DeepSeek and OpenRouter refuse a tool result whose call has lost its reasoning.
-        if self.calls and self._tags and self._tags.has_thought:
+        self._fields |= signed
+        if self._tags and self._tags.has_thought:
             self._fields["content"] = "".join(self._tags.original)
-        if not (self.calls and (self._fields or self._signatures)):
+        if not (self._fields or self._signatures):
             return {}
         if "reasoning_content" in self._fields:
             self._fields["reasoning_content"] = "".join(self.reasoning)
@@ -245,17 +320,20 @@ def _legacy_call(given: Any) -> list[_ToolCall]:
     return [_ToolCall(function=_Function(given.get("name"), given.get("arguments")))]
 
 
-def _is_new(id: str | None, arguments: str, call: Call) -> bool:
-    """Some servers number every call 0, and others repeat the name in every piece of one call."""
-    if id:
-        return id != call.id
-    if not arguments.startswith("{"):
-        return False
-    try:
-        msgspec.json.decode("".join(call.arguments))
-    except UNREADABLE:
-        return False
-    return True
+def _with_calls(data: bytes, calls: tuple[ToolCallDelta, ...]) -> bytes:
+    """The event with only what is new of each call, for a caller who is relayed."""
+    chunk = decode(data)
+    choice = next(each for each in chunk["choices"] if each.get("index") in (None, 0, "0"))
+    message = choice.get("delta") or choice["message"]
+    pieces = message.get("tool_calls") or [{"function": message["function_call"]}]
+    pieces = [e for e in pieces if e.get("function") is not None or e.get("custom") is not None]
+    for piece, call in zip(pieces, calls, strict=False):
+        if (function := piece.get("function")) and not call.id:
+            function["arguments"] = call.arguments
+            piece.pop("id", None)  # the SDK would join these to the first piece's, too
+            if not call.name:
+                function.pop("name", None)
+    return json.dumps(chunk).encode()
 
 
 def _is_another(id: str | None, name: str, arguments: str, held: Call) -> bool:

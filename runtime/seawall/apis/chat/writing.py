@@ -5,8 +5,9 @@ import uuid
 from typing import Any
 
 from ...http.sse import event
+from ..citations import as_annotation
 from ..codec import Json, decode, encode
-from ..conversation import STATE, Delta, Reply, ToolCallDelta, own_usage
+from ..conversation import STATE, Delta, Reply, ToolCallDelta, own_usage, unwritable
 
 DONE = event(b"[DONE]")
 _FUNCTION, _CUSTOM = ("function", "arguments"), ("custom", "input")
@@ -41,7 +42,7 @@ class ChatWriter:
 
     def whole(self, reply: Reply) -> bytes:
         reasoning = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
-        message = {**reply.message, **reasoning}
+        message = {**reply.message, **reasoning, **_extras(reply)}
         if self._wants_old_call and reply.tool_calls:
             message["function_call"] = message.pop("tool_calls")[0]["function"]
         choice = {"index": 0, "message": message, "finish_reason": self._finish_reason(reply)}
@@ -62,7 +63,7 @@ class ChatWriter:
     def end(self, reply: Reply) -> bytes:
         state = {STATE: reply.message[STATE]} if STATE in reply.message else {}
         usage = self._chunk(choices=[], usage=_usage(reply)) if self._with_usage else b""
-        return self._change(state, self._finish_reason(reply)) + usage + DONE
+        return self._change(state | _extras(reply), self._finish_reason(reply)) + usage + DONE
 
     def _finish_reason(self, reply: Reply) -> str:
         is_old_call = self._wants_old_call and reply.finish_reason == "tool_calls"
@@ -82,6 +83,19 @@ class ChatWriter:
         opening = {"id": call.id, "type": kind} if call.id else {}
         name = call.name if call.id else call.name or None
         return {"index": call.index, **opening, kind: {"name": name, field: call.arguments}}
+
+
+def _extras(reply: Reply) -> Json:
+    """What a message holds besides words and calls. A stream has these at its end."""
+    if reply.unread:
+        raise unwritable(*reply.unread)
+    extras: Json = {}
+    if reply.citations:
+        cited = map(as_annotation, reply.citations)
+        extras["annotations"] = [{"type": "url_citation", "url_citation": each} for each in cited]
+    if reply.images:  # OpenAI's own chat makes none, so this is OpenRouter's field
+        extras["images"] = [{"type": "image_url", "image_url": {"url": u}} for u in reply.images]
+    return extras
 
 
 def _usage(reply: Reply) -> Json:

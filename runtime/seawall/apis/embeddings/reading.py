@@ -57,9 +57,8 @@ class EmbeddingsTurn(Turn):
             if sorted(places) != [*range(count)]:
                 raise self.failure("the reply's vectors are not numbered once each")
             items.sort(key=lambda item: item.index or 0)
-        if isinstance(packed := items[0].embedding, bytes) and self.encoding != INT8:
-            if self.encoding != FLOAT32 or not _may_be_floats(packed):
-                raise self._unreadable()
+        if isinstance(packed := items[0].embedding, bytes):
+            self._check_encoding(packed)
         try:
             vectors = [*map(_quantized if self.encoding == INT8 else _vector, items)]
         except ValueError:
@@ -72,8 +71,10 @@ class EmbeddingsTurn(Turn):
                 raise self.failure("a vector in the reply is not made of finite numbers")
         return vectors
 
-    def _unreadable(self) -> AgentError:
-        return self.failure(
+    def _check_encoding(self, packed: bytes) -> None:
+        if self.encoding == INT8 or (self.encoding == FLOAT32 and _may_be_floats(packed)):
+            return
+        raise self.failure(
             "the reply's vectors are not finite 32-bit floats; set encoding_format in the"
             f' endpoint\'s params to "float", or to "{INT8}" if they are signed bytes'
         )

@@ -1,23 +1,31 @@
 """Reading Anthropic's messages."""
 
+import json
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from ..arguments import Call
 from ..codec import UNREADABLE, Json, decode, encode
 from ..conversation import Delta, ToolCallDelta
-from ..turn import Call, Source, Turn
+from ..turn import Source, Turn
 from ..usage import read_usage
 
 _PROMPT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_READ = ("text", "thinking", "tool_use")
+# These blocks are the provider's own steps towards the answer, which only it needs to see again.
+_STEPS = ("_thinking", "_tool_use", "_tool_result", "_tool_listing", "compaction", "fallback")
+_REPLACING = ("signature_delta", "compaction_delta")  # each has the whole value, and not a piece
+
+
+_any_event = msgspec.json.Decoder(Json)
 
 
 class _Change(Struct, gc=False):
     text: str | None = None
     thinking: str | None = None
     partial_json: str | None = None
-    signature: str | None = None
     stop_reason: str | None = None
 
 
@@ -31,6 +39,7 @@ class _Event(Struct, gc=False):
     message: "_Event | None" = None
     content: list[dict[str, Any]] | None = None
     stop_reason: str | None = None
+    incomplete: Any = None  # a block that has stopped is to be left out
     usage: Json | None = None
     error: Any = None
 
@@ -38,11 +47,14 @@ class _Event(Struct, gc=False):
 class _Block(Struct):
     opening: dict[str, Any]
     pieces: list[str]  # the streamed parts of its text, thinking or input
+    field: str = ""  # which of those they are
     call: Call | None = None
 
 
 class MessagesTurn(Turn):
     decoder = msgspec.json.Decoder(_Event, strict=False)
+
+    _has_broken_call = False
 
     def __init__(self, source: Source, headers: dict[str, str], every_event: bool = False) -> None:
         super().__init__(source, headers, every_event)
@@ -77,7 +89,9 @@ class MessagesTurn(Turn):
             raise self.reported(data)
         calls: tuple[ToolCallDelta, ...] = ()
         if kind == "content_block_stop" and (block := self._blocks.get(event.index)):
-            if block.call and not any(block.call.arguments):  # a tool that takes no arguments
+            if event.incomplete and block.opening.get("type") != "text":
+                self._has_broken_call |= bool(self._blocks.pop(event.index).call)
+            elif block.call and not any(block.call.arguments):  # a tool that takes no arguments
                 block.call.arguments.append("{}")
                 calls = (ToolCallDelta(block.call.index, arguments="{}"),)
         elif kind == "message_delta" and event.delta:
@@ -97,6 +111,10 @@ class MessagesTurn(Turn):
             block.call = self.calls[-1]
             self.add(Delta("", "", (call,), data))
         else:
+            if opening.get("citations"):
+                self.has_extras = True
+            if kind not in _READ and not str(kind).endswith(_STEPS) and not opening.get("text"):
+                self.leave_unread(kind)
             text, thinking = str(opening.get("text") or ""), str(opening.get("thinking") or "")
             self.add(Delta(text, thinking, (), data), kind not in ("text", "thinking"))
 
@@ -108,17 +126,50 @@ class MessagesTurn(Turn):
         if change.partial_json == "{}" and block.call and not any(block.call.arguments):
             return  # some gateways open with this, and then send the arguments whole
         if piece := change.text or change.thinking or change.partial_json:
-            block.pieces.append(piece)
             if block.call:
-                block.call.arguments.append(piece)
-                calls = (ToolCallDelta(block.call.index, "", "", piece),)
-        elif change.signature:
-            block.opening["signature"] = change.signature
+                new = block.call.extend(piece)
+                calls = (ToolCallDelta(block.call.index, "", "", new),)
+                # Clients let the pieces replace an input that the block opened with.
+                if new != piece and not block.opening.get("input"):
+                    event = decode(data)
+                    event["delta"]["partial_json"] = new
+                    data = json.dumps(event).encode()
+            else:
+                block.field = "text" if change.text else "thinking" if change.thinking else "input"
+                block.pieces.append(piece)
+        else:
+            self._merge(block, self.parse(data, _any_event)["delta"])
         self.add(Delta(change.text or "", change.thinking or "", calls, data), bool(piece))
+
+    def _merge(self, block: _Block, change: Json) -> None:
+        """Any other delta has fields of its block, which must be whole when it goes back."""
+        kind, opening = change.pop("type", None), block.opening
+        change = {name: value for name, value in change.items() if value is not None}
+        if not change.keys().isdisjoint(("text", "thinking", "partial_json")):  # an empty piece
+            change = {"signature": change.get("signature", "")}
+        for name, value in change.items():
+            before = opening.get(name)
+            if name == "citation":
+                if not isinstance(before := opening.get("citations"), list):
+                    before = opening["citations"] = []
+                before.append(value)
+                self.has_extras = True
+            elif type(before) is type(value) is str and kind not in _REPLACING:
+                opening[name] = before + value
+            elif value != "":
+                opening[name] = value
+
+    def read_extras(self, text: str) -> None:
+        end = 0
+        for block in map(_assembled, self._blocks.values()):
+            start, end = end, end + len(str(block.get("text") or ""))
+            self.cite(block.get("citations"), start, end)
 
     def _stop(self, reason: str | None) -> None:
         if reason:
             self.stop(reason)
+            if self._has_broken_call and self.finish_reason != "content_filter":
+                self.stop("length")
             self.finished = True
 
     def _count(self, usage: Json | None) -> None:
@@ -143,10 +194,11 @@ class MessagesTurn(Turn):
 
 
 def _assembled(block: _Block) -> dict[str, Any]:
-    whole, streamed = dict(block.opening), "".join(block.pieces)
+    whole = dict(block.opening)
+    streamed = "".join(block.call.arguments if block.call else block.pieces)
     kind = whole.get("type")
-    if kind in ("text", "thinking"):
-        whole[kind] = f"{whole.get(kind) or ''}{streamed}"
+    if (field := block.field or kind) in ("text", "thinking"):
+        whole[field] = f"{whole.get(field) or ''}{streamed}"
     elif streamed:
         try:
             whole["input"] = decode(streamed.encode())

@@ -8,7 +8,7 @@ from seawall_machines.records import Usage
 
 from ...http.sse import event
 from ..codec import Json, encode, type_of
-from ..conversation import STATE, Delta, Reply, Untranslatable, own_usage
+from ..conversation import STATE, Citation, Delta, Reply, Untranslatable, own_usage, unwritable
 from ..state import seal
 from .from_common import STATE_ORIGIN, safe_id, tool_input
 
@@ -18,7 +18,7 @@ _STOP_REASONS = {
     "tool_calls": "tool_use",
     "content_filter": "refusal",
 }
-
+_NO_INDEX = seal({})
 
 PING = event(b'{"type":"ping"}', "ping")
 
@@ -42,7 +42,9 @@ class MessagesWriter:
         self._has_text = False
 
     def whole(self, reply: Reply) -> bytes:
-        text = [{"type": "text", "text": reply.text}] if reply.text else []
+        _check(reply)
+        cited = {"citations": [*map(_citation, reply.citations)]} if reply.citations else {}
+        text = [{"type": "text", "text": reply.text, **cited}] if reply.text else []
         fields = {
             "content": text + _state(reply) + _tool_uses(reply),
             "usage": _usage(own_usage(reply)),
@@ -61,7 +63,12 @@ class MessagesWriter:
         return events + _event("content_block_delta", index=0, delta=change)
 
     def end(self, reply: Reply) -> bytes:
-        events = [_event("content_block_stop", index=0) if self._has_text else self._unsent]
+        _check(reply)
+        events = []
+        for citation in reply.citations if self._has_text else ():
+            cited = {"type": "citations_delta", "citation": _citation(citation)}
+            events.append(_event("content_block_delta", index=0, delta=cited))
+        events.append(_event("content_block_stop", index=0) if self._has_text else self._unsent)
         index = first_call = int(self._has_text)
         for block in _state(reply):
             events.append(_event("content_block_start", index=index, content_block=block))
@@ -81,6 +88,22 @@ class MessagesWriter:
 
 def _event(kind: str, **fields: Any) -> bytes:
     return event(encode({"type": kind, **fields}), kind)
+
+
+def _check(reply: Reply) -> None:
+    if reply.unread or reply.images:
+        raise unwritable(*reply.unread or ["image"])
+
+
+def _citation(citation: Citation) -> Json:
+    """Anthropic would refuse an index that it did not issue, so this one is marked for removal."""
+    return {
+        "type": "web_search_result_location",
+        "url": citation.url,
+        "title": citation.title or None,
+        "cited_text": citation.quote,
+        "encrypted_index": _NO_INDEX,
+    }
 
 
 def _stop(reply: Reply) -> Json:

@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from ..codec import Json, encode
+from ..arguments import Call
+from ..codec import Json, decode, encode
 from ..conversation import Delta, ToolCallDelta
-from ..turn import Call, Source, Turn
+from ..turn import Source, Turn
 from ..usage import read_usage
 
 
@@ -40,6 +41,12 @@ _REASONING = ("response.reasoning_summary_text.delta", "response.reasoning_text.
 _ARGUMENTS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
 _CALLS = ("function_call", "custom_tool_call")
+# These items are the provider's own steps towards the answer, which only it needs to see again.
+_STEPS = (
+    *("reasoning", "compaction", "additional_tools", "configuration_update", "current_time"),
+    *("code_interpreter", "program", "clock", "video_", "mcp_call", "mcp_list_tools"),
+)
+_PARTS = (None, "output_text", "text", "refusal")
 _LIMIT = b'"max_output_tokens":'
 _DIGITS = re.compile(rb"\d{1,18}")
 
@@ -49,6 +56,7 @@ class ResponsesTurn(Turn):
 
     _refused = _was_created = False
     _has_scaffolding = False  # the stream has the events and indexes that the SDKs insist on
+    _length = 0  # of the text in the items that are done
 
     def __init__(self, source: Source, headers: dict[str, str], every_event: bool = False) -> None:
         super().__init__(source, headers, every_event)
@@ -61,6 +69,7 @@ class ResponsesTurn(Turn):
         response: _Event = self.parse(body)
         if response.status in ("queued", "in_progress") and not response.error:
             self.add(Delta(), other_output=True)  # in the background: its id is the answer
+            self.stop(response.status)
         else:
             self._finish(response, response.status, body)
 
@@ -119,8 +128,9 @@ class ResponsesTurn(Turn):
             self._emit("", piece, (), data)
         elif kind in _ARGUMENTS and self.calls and piece:
             call = self._calls.get(key) or self.calls[-1]
-            call.arguments.append(piece)
-            self._emit("", "", (ToolCallDelta(call.index, "", "", piece),), data)
+            if (new := call.extend(piece)) != piece:
+                data = json.dumps(decode(data) | {"delta": new}).encode()
+            self._emit("", "", (ToolCallDelta(call.index, "", "", new),), data)
         elif kind == "response.refusal.delta":
             self._refused = True
             self._emit(piece, "", (), data)
@@ -138,6 +148,13 @@ class ResponsesTurn(Turn):
         self._output.append(item)
         kind, text, reasoning = item.get("type"), "", ""
         calls: tuple[ToolCallDelta, ...] = ()
+        if kind == "message":
+            self._take_parts(item.get("content"))
+        elif kind == "image_generation_call":
+            if image := item.get("result"):
+                self.images += (f"data:image/{item.get('output_format') or 'png'};base64,{image}",)
+        elif kind != "reasoning" and kind not in _CALLS:
+            self.has_extras = True  # whether it is a step may depend on the items after it
         if kind in _CALLS:
             calls = self._rest_of_call(index, item)
         elif self._streamed and self._streamed & {index, str(item.get("id")), ""}:
@@ -149,6 +166,26 @@ class ResponsesTurn(Turn):
             parts = item.get("content") or item.get("summary")
             reasoning = _joined(parts, between="\n\n")
         self._emit(text, reasoning, calls, data, kind != "message")
+
+    def _take_parts(self, parts: Any) -> None:
+        for part in parts if isinstance(parts, list) else ():
+            if isinstance(part, dict):
+                start = self._length
+                self._length += len(str(part.get("text") or part.get("refusal") or ""))
+                if annotations := part.get("annotations"):
+                    self.cite(annotations, start, self._length)
+                if start == self._length and part.get("type") not in _PARTS:
+                    self.leave_unread(part["type"])
+
+    def read_extras(self, text: str) -> None:
+        answered = {str(e.get("call_id")) for e in self._output if _is_result(e)} - {"None"}
+        for item in self._output:
+            kind = str(item.get("type"))
+            if kind in ("message", "image_generation_call", *_CALLS) or kind.startswith(_STEPS):
+                continue
+            is_search = "search" in kind and item.get("execution") != "client"
+            if not (is_search or str(item.get("call_id")) in answered):
+                self.leave_unread(kind)
 
     def _rest_of_call(self, index: int | None, item: Json) -> tuple[ToolCallDelta, ...]:
         given = item.get("arguments") or item.get("input") or ""
@@ -179,10 +216,10 @@ class ResponsesTurn(Turn):
         reason = (response.incomplete_details or _NO_DETAILS).reason
         if self._refused or reason == "content_filter":
             self.stop("content_filter")
-        elif "incomplete" in (status, response.status) or self._is_at_limit(response):
+        elif reason or "incomplete" in (status, response.status) or self._is_at_limit(response):
             self.stop("length")
         else:
-            self.stop("stop")
+            self.stop(str(status or "completed"))
         self.finished = True
 
     def _is_at_limit(self, response: _Event) -> bool:
@@ -217,6 +254,11 @@ class ResponsesTurn(Turn):
 
 def _key(index: int | None, id: Any) -> int | str:
     return str(id or "") if index is None else index
+
+
+def _is_result(item: Json) -> bool:
+    """Of a call that the provider ran itself, and so not one that waits for the caller."""
+    return str(item.get("type")).endswith("_output")
 
 
 def _has_thoughts(item: Json) -> bool:

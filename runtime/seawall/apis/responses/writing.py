@@ -9,8 +9,9 @@ from typing import Any
 from msgspec import Struct
 
 from ...http.sse import event
+from ..citations import as_annotation
 from ..codec import Json, encode, type_of
-from ..conversation import STATE, Delta, Reply, own_usage
+from ..conversation import STATE, Citation, Delta, Reply, own_usage, unwritable
 from ..state import seal
 from .custody import NOWHERE, mark
 from .tools import Declared, all_tools, custom_input, declared
@@ -22,6 +23,7 @@ _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"
 _ECHOED: Json = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
 _ECHOED |= dict.fromkeys(("instructions", "max_output_tokens", "metadata", "temperature", "top_p"))
 _ID = re.compile(rb'"id": ?"([\w.-]+)"')
+_IMAGE = re.compile(r"data:image/(png|jpeg|webp);base64,")
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d+)')
 
 
@@ -59,8 +61,10 @@ class ResponsesWriter:
         return declared(all_tools(self._request))
 
     def whole(self, reply: Reply) -> bytes:
+        if reply.unread:
+            raise unwritable(*reply.unread)
         output = [self._finished(key, _id(_prefix(key)), reply) for key in _keys(reply)]
-        return encode(self._response(reply, output))
+        return encode(self._response(reply, [*output, *map(_image, reply.images)]))
 
     def delta(self, delta: Delta) -> bytes:
         if delta.reasoning:
@@ -80,6 +84,9 @@ class ResponsesWriter:
         return self._flush()
 
     def end(self, reply: Reply) -> bytes:
+        if reply.unread:
+            raise unwritable(*reply.unread)
+        images = [*map(_image, reply.images)]
         for key in _keys(reply):
             if key in self._items:
                 continue
@@ -94,7 +101,11 @@ class ResponsesWriter:
                 self._part("function_call_arguments.delta", item, delta=call.arguments)
         output = [self._close(key, item, reply) for key, item in self._items.items()]
         self._begin()
-        response = self._response(reply, output)
+        for index, image in enumerate(images, len(output)):
+            opened = image | {"status": "in_progress", "result": None}
+            self._event("output_item.added", output_index=index, item=opened)
+            self._event("output_item.done", output_index=index, item=image)
+        response = self._response(reply, output + images)
         self._event(response["status"], response=response)
         return self._flush()
 
@@ -125,6 +136,9 @@ class ResponsesWriter:
     def _close(self, key: str | int, item: _Item, reply: Reply) -> Json:
         done = self._finished(key, item.id, reply)
         if key == "message":
+            for index, annotation in enumerate(done["content"][0]["annotations"]):
+                place = {"content_index": 0, "annotation_index": index}
+                self._part("output_text.annotation.added", item, **place, annotation=annotation)
             self._part("output_text.done", item, content_index=0, text=reply.text, logprobs=())
             self._part("content_part.done", item, content_index=0, part=done["content"][0])
         elif "input" in done:
@@ -147,7 +161,8 @@ class ResponsesWriter:
             state = reply.message.get(STATE)
             return item | {"encrypted_content": seal(state)} if state else item
         if isinstance(key, str):
-            item = {"type": "message", "role": "assistant", "content": [_text(reply.text)]}
+            text = _text(reply.text, reply.citations)
+            item = {"type": "message", "role": "assistant", "content": [text]}
         else:
             call = reply.tool_calls[key]
             item = self._call(call.id, call.name, call.arguments)
@@ -215,8 +230,16 @@ def _status(reply: Reply) -> str:
     return "incomplete" if reply.finish_reason in _INCOMPLETE else "completed"
 
 
-def _text(text: str) -> Json:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+def _text(text: str, citations: tuple[Citation, ...] = ()) -> Json:
+    annotations = [{"type": "url_citation", **as_annotation(each)} for each in citations]
+    return {"type": "output_text", "text": text, "annotations": annotations, "logprobs": []}
+
+
+def _image(url: str) -> Json:
+    if not (head := _IMAGE.match(url)):
+        raise unwritable("image_url")
+    item = {"id": _id("ig"), "type": "image_generation_call", "status": "completed"}
+    return item | {"output_format": head[1], "result": url[head.end() :]}
 
 
 def _summary(text: str) -> Json:
