@@ -42,7 +42,7 @@ async def test_a_lost_hedge_is_counted_at_its_own_price(virtual_time):
     policy = classes(foreground={"hedge_after": 1})
     async with running(providers, endpoints=endpoints, retry_policy=policy) as runtime:
         reply = await runtime.generate("word" * 1000, model="a", max_tokens=500)
-    assert reply.cost == pytest.approx(COST + (2000 + 500) * 100e-6, rel=0.01)
+    assert reply.cost == pytest.approx(COST + (2000 + 400) * 100e-6, rel=0.01)
 
 
 async def test_an_error_has_the_cost_of_its_billed_failures(virtual_time):

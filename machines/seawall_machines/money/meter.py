@@ -24,6 +24,7 @@ class MeterTuning(Struct, frozen=True):
     unseen: int = 200_000  # the likely size of a file or other hidden input, or the largest seen
     speed: float = 200.0  # output tokens a second, or the margin times the fastest seen
     unheard: int = 32_768  # a plain answer with no limit, until one has been counted
+    running_on: float = 4.0  # how long such an answer may go on, for the time that it was awaited
     margin: float = 2.0
     memory: float = 0.999  # what each extreme fades by, at each answer
     weight: float = 0.05  # of each answer in the mean
@@ -35,14 +36,14 @@ class Fate(Enum):
 
     WHOLE = auto()  # it ended, and all of it arrived
     REFUSED = auto()  # it was never begun, though the prompt may have been read
-    CUT = auto()  # a stream was cut off, which most providers notice
-    UNHEARD = auto()  # a plain answer never came, and its provider may write it to the end
+    CUT = auto()  # it broke or hung, or it was a stream, whose closing most providers notice
+    UNHEARD = auto()  # a plain call's caller left, and its provider may write on to the end
 
 
-def fate_of(error: AgentError, is_stream: bool) -> Fate:
+def fate_of(error: AgentError, is_stream: bool, has_left: bool) -> Fate:
     if error.status not in (None, 200) and error.subtype not in ("timeout", "server_error"):
         return Fate.REFUSED
-    return Fate.CUT if is_stream else Fate.UNHEARD
+    return Fate.UNHEARD if has_left and not is_stream else Fate.CUT
 
 
 class Quote(Struct, frozen=True, gc=False):
@@ -151,10 +152,13 @@ class Meter:
             return 0.0
         if fate is Fate.WHOLE:
             return extent.choices * self._speed * seconds
-        usual = tuning.margin * self._mean
-        if fate is Fate.UNHEARD and not usual:
-            usual = self.offer.output_limit(extent.output) or tuning.unheard
-        return extent.choices * max(usual, self._speed * (seconds + tuning.notice))
+        usual, written = self._mean, self._speed * (seconds + tuning.notice)
+        if fate is Fate.UNHEARD:  # callers tend to leave the longest answers
+            usual, written = self._longest, written * tuning.running_on
+            usual = (
+                usual or self.offer.output_limit(extent.output) or tuning.unheard / tuning.margin
+            )
+        return extent.choices * max(tuning.margin * usual, written)
 
     def _usage(self, extent: Extent, prompt: float, output: float, tool_uses: int) -> Usage:
         """With nothing read from the cache, and every token of the dearest kind asked for."""

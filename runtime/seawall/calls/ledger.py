@@ -86,7 +86,7 @@ class Ledger:
             if usage != NO_USAGE and (is_whole or not is_stream):
                 fate = Fate.WHOLE
             elif usage != NO_USAGE or self._may_be_billed(lease, error, outcome):
-                fate = fate_of(error, is_stream)
+                fate = fate_of(error, is_stream, ending is Ending.ABANDONED)
         lease.is_last_resort = self.plan.is_last_resort(
             lease.actor.state, self.supervisor.timers.now()
         )
