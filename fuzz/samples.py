@@ -129,6 +129,7 @@ _CHAT_USAGE = {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}
 _CHAT_USAGE |= {"prompt_tokens_details": {"cached_tokens": 1}}
 _CHAT_USAGE |= {"completion_tokens_details": {"reasoning_tokens": 1}}
 _DETAILS = [{"type": "reasoning.encrypted", "data": "e", "index": 0}]
+_DETAILS += [{"type": "reasoning.text", "text": "h"}, {"type": "reasoning.text", "signature": "s"}]
 _USAGE = {"input_tokens": 3, "output_tokens": 2}
 _MESSAGE = {"id": "msg_1", "type": "message", "role": "assistant", "model": "m"}
 _MESSAGE["usage"] = _USAGE | {"cache_read_input_tokens": 1, "cache_creation_input_tokens": 1}
@@ -155,10 +156,11 @@ def _item(index, item, kind, delta):
 
 
 _TURN = {"role": "assistant", "content": "Hi", "reasoning_content": "hm", "refusal": None}
-_TURN |= {"reasoning_details": _DETAILS}
+_SPAN = {"url": "u", "title": "t", "start_index": 0, "end_index": 1}
+_TURN |= {"reasoning_details": _DETAILS, "annotations": [{"type": "u", "u": _SPAN}]}
 REPLIES = {
     "openai": _choice("tool_calls", message=_TURN | {"tool_calls": [_CALL]})
-    | {"usage": _CHAT_USAGE},
+    | {"usage": _CHAT_USAGE, "citations": ["u"], "search_results": [_SPAN]},
     "anthropic": _MESSAGE | {"content": [_THINKING, _TEXT, _USE], "stop_reason": "tool_use"},
     "responses": _RESPONSE,
     "embeddings": {
@@ -171,12 +173,17 @@ RARE_PARTS = [
     _CUSTOM_ITEM,
     *_item(3, _CUSTOM_ITEM, "custom_tool_call_input", "i"),
     {"id": "c2", "index": 1, "type": "custom", "custom": {"name": "g", "input": "i"}},
+    {"type": "image_generation_call", "result": "AAAA", "output_format": "png"},
+    {"images": [{"image_url": {"url": "data:image/png;base64,AAAA"}}], "audio": {"data": "a"}},
+    {"type": "compaction_delta", "content": "c"},
+    {"type": "output_text", "text": "t", "annotations": [_SPAN], "citations": [_SPAN]},
 ]
 STREAMS = {
     "openai": [
         _choice(delta=_TURN),
         _choice(delta={"tool_calls": [{"index": 0, **_CALL, "extra_content": {"google": {}}}]}),
         _choice(delta={"tool_calls": [{"index": 0, "function": {"arguments": " "}}]}),
+        _choice(delta={"tool_calls": [{"index": 0, **_CALL}]}),
         _choice("tool_calls", delta={}),
         {"choices": [], "usage": _CHAT_USAGE},
     ],
@@ -189,8 +196,8 @@ STREAMS = {
             {"type": "thinking_delta", "thinking": "hm"},
             {"type": "signature_delta", "signature": "s"},
         ),
-        *_block(1, _TEXT, {"type": "text_delta", "text": "!"}),
-        *_block(2, _USE | {"input": {}}, {"type": "input_json_delta", "partial_json": _ARGUMENTS}),
+        *_block(1, _TEXT, {"type": "text_delta", "text": "!"}, {"citation": _SPAN}),
+        *_block(2, _USE | {"input": {}}, *[{"partial_json": _ARGUMENTS}] * 2),
         {"type": "message_delta", "delta": {"stop_reason": "tool_use"}, "usage": _USAGE},
         {"type": "message_stop"},
     ],

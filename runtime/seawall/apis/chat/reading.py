@@ -228,7 +228,7 @@ class ChatTurn(Turn):
         pieces = message.tool_calls or _legacy_call(message.function_call)
         calls = tuple(self._call(each, whole) for each in pieces if each.function or each.custom)
         if self._was_repeated:
-            self._was_repeated, data = False, _with_calls(data, calls)
+            self._was_repeated, data = False, _with_calls(data, self.parse(data), calls)
         if self._held and self.finished:
             self._release()
         elif len(pieces) == len(calls) == 1 and not (whole or self.finished):
@@ -320,10 +320,11 @@ def _legacy_call(given: Any) -> list[_ToolCall]:
     return [_ToolCall(function=_Function(given.get("name"), given.get("arguments")))]
 
 
-def _with_calls(data: bytes, calls: tuple[ToolCallDelta, ...]) -> bytes:
+def _with_calls(data: bytes, parsed: _Completion, calls: tuple[ToolCallDelta, ...]) -> bytes:
     """The event with only what is new of each call, for a caller who is relayed."""
     chunk = decode(data)
-    choice = next(each for each in chunk["choices"] if each.get("index") in (None, 0, "0"))
+    choices = zip(chunk["choices"], parsed.choices or (), strict=True)
+    choice = next(raw for raw, each in choices if not each.index and (each.delta or each.message))
     message = choice.get("delta") or choice["message"]
     pieces = message.get("tool_calls") or [{"function": message["function_call"]}]
     pieces = [e for e in pieces if e.get("function") is not None or e.get("custom") is not None]
