@@ -86,7 +86,7 @@ _INERT = "store metadata user safety_identifier service_tier prediction"
 _INERT += " prompt_cache_key prompt_cache_retention prompt_cache_options"
 _INERT += " cache_control context_management"
 _SCHEMAS = ("response_format", "output_config", "text", "tools")
-_FOREIGN = "reasoning_content|reasoning_details|reasoning|extra_content|refusal|annotations"
+_FOREIGN = "reasoning_content|reasoning_details|reasoning|extra_content|refusal|annotations|images"
 _BAD_SIGNATURE = r"invalid `(?:signature|data)` in `(?:redacted_)?thinking` block"
 _OUTPUT = r"max(?:imum)?[_ ]?(?:completion|output|new)?[_ ]?tokens"
 _EFFORT = r"(?:reasoning[._ ]?effort|effort (?:level|parameter)|output_config\.effort)"
@@ -287,7 +287,7 @@ _TABLE = [
         rf"'messages[^']{{0,40}}?\.(?:{_FOREIGN})'",
         edits.drop_foreign_fields,
         Reach.ALIKE,
-        marks=(b'"reasoning', b'"extra_content"', b'"refusal"', b'"annotations"'),
+        marks=(b'"reasoning', b'"extra_content"', b'"refusal"', b'"annotations"', b'"images"'),
     ),
     _chat(
         "named_results",
