@@ -30,6 +30,7 @@ from tests.apis.canned_responses import (
     response,
     said,
     sdk,
+    thought,
 )
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -308,6 +309,16 @@ async def test_signed_reasoning_details_go_back_whole(caller, calls, stream):
     assert wire.sent["messages"][1]["reasoning_details"] == SIGNED
 
 
+@pytest.mark.parametrize("id", ["call-" + "0" * 38, "functions.weather:0"])
+async def test_reasoning_goes_back_whatever_its_calls_id_is_like(id):
+    output = [thought(), called() | {"call_id": id}]
+    async with endpoint(response(*output), dialect="responses") as (runtime, wire):
+        history = followed("anthropic", await ask(runtime, "anthropic", False))
+        await ask(runtime, "anthropic", False, history)
+    assert wire.sent["input"][1:3] == output
+    assert wire.sent["input"][3]["call_id"] == id
+
+
 @pytest.mark.parametrize("caller", ["openai", "responses"])
 async def test_a_streamed_block_of_any_type_goes_back_whole(caller):
     summary = {"content": "So far, rain.", "encrypted_content": "c2VjcmV0"}
@@ -385,3 +396,25 @@ async def test_pieces_that_are_no_repeat_are_all_kept(pieces):
     async with endpoint(streamed_call("openai", pieces)) as (runtime, _):
         assert (await streamed(runtime))[1].tool_calls[0].arguments == "".join(pieces)
         assert await relayed_arguments(runtime, "openai") == "".join(pieces)
+
+
+# Usage.
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("prompt", "details", "counts"),
+    [
+        (10, {"cached_tokens": 161}, (10, 161, 0)),  # the cache is counted beside the prompt
+        (100, {"cached_tokens": 90, "cache_write_tokens": 90}, (0, 90, 10)),  # or twice in it
+    ],
+)
+async def test_translated_counts_add_up(prompt, details, counts, stream):
+    usage = {"prompt_tokens": prompt, "completion_tokens": 2, "prompt_tokens_details": details}
+    async with endpoint(completion(usage=usage)) as (runtime, _):
+        told = (await ask(runtime, "anthropic", stream)).usage
+    cache = told.cache_read_input_tokens, told.cache_creation_input_tokens
+    assert (told.input_tokens, *cache) == counts
+    async with endpoint(not_found(), completion(usage=usage)) as (runtime, _):
+        told = (await ask(runtime, "responses", stream)).usage
+    assert (told.input_tokens, told.total_tokens) == (sum(counts), sum(counts) + 2)

@@ -67,7 +67,20 @@ def _conversation(turns: list[Json], tools: Tools) -> list[Json]:
                 messages = [{"role": "user", "content": words}]
             if content or not start:
                 messages += (_assistant if role == "assistant" else _user)(content, tools)
+    _restore_ids(messages)
     return messages
+
+
+def _restore_ids(messages: list[Json]) -> None:
+    """Give calls and their results the ids that their provider's state knows them by."""
+    ids: Json = {}
+    for message in messages:
+        if message["role"] == "assistant":
+            ids = message[STATE].pop("ids", {}) if STATE in message else {}
+            for call in message.get("tool_calls", ()) if ids else ():
+                call["id"] = str(ids.get(call["id"], call["id"]))
+        elif ids and (id := ids.get(message.get("tool_call_id", ""))):
+            message["tool_call_id"] = str(id)
 
 
 def _after_summary(blocks: list[Json]) -> int:

@@ -115,6 +115,8 @@ def _state(reply: Reply) -> list[Json]:
     state = reply.message.get(STATE)
     if not state or state["origin"] == STATE_ORIGIN:
         return []
+    if ids := {safe: c.id for c in reply.tool_calls if (safe := safe_id(c.id)) != c.id}:
+        state = state | {"ids": ids}  # the rest of it knows the calls by these
     return [{"type": "redacted_thinking", "data": seal(state)}]
 
 
