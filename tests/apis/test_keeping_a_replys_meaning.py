@@ -4,11 +4,12 @@ import json
 
 import anthropic
 import httpx
+import msgspec
 import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from seawall import Citation
+from seawall import Citation, Reply, Usage
 from tests.apis.canned import (
     DONE,
     chunk,
@@ -418,3 +419,17 @@ async def test_translated_counts_add_up(prompt, details, counts, stream):
     async with endpoint(not_found(), completion(usage=usage)) as (runtime, _):
         told = (await ask(runtime, "responses", stream)).usage
     assert (told.input_tokens, told.total_tokens) == (sum(counts), sum(counts) + 2)
+
+
+# Journals.
+
+
+def test_a_reply_that_an_earlier_release_stored_is_written_just_as_it_was():
+    """A workflow's step that was given it is known by that JSON."""
+    stored = {"text": "a", "tool_calls": [], "finish_reason": "stop", "message": {}, "body": ""}
+    stored |= {"reasoning": "", "dialect": "openai", "model": "", "endpoint": "", "attempts": []}
+    stored["usage"] = msgspec.to_builtins(Usage(1, 2))
+    reply = msgspec.json.decode(json.dumps(stored), type=Reply)
+    assert json.loads(msgspec.json.encode(reply)) == stored
+    reply.citations = (Citation(URL),)
+    assert msgspec.json.decode(msgspec.json.encode(reply), type=Reply) == reply

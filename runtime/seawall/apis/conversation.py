@@ -6,7 +6,7 @@ A request's common form is the body of a chat completions request. An answer's i
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from seawall_machines.config import Dialect
 from seawall_machines.failures.errors import AgentError, Attempt, ValidationError, error_for
@@ -70,7 +70,7 @@ class Citation(Struct, frozen=True, gc=False):
     quote: str = ""  # the source's own words
 
 
-class Reply(Struct):
+class Reply(Struct, omit_defaults=True):
     """A whole answer, and who gave it."""
 
     text: str
@@ -78,12 +78,14 @@ class Reply(Struct):
     finish_reason: str  # in OpenAI's words: stop, length, tool_calls or content_filter
     usage: Usage
     message: dict[str, Any]  # the assistant's turn, OpenAI style, to append to the conversation
-    reasoning: str = ""
-    dialect: Dialect = "openai"
-    body: bytes = b""  # the provider's JSON; empty for a stream
-    model: str = ""
-    endpoint: str = ""
-    attempts: tuple[Attempt, ...] = ()
+    # Journals know a step by its arguments' JSON, so a stored reply's must never change. These
+    # fields are always written, as they have factories. Later ones are left out while empty.
+    reasoning: str = field(default_factory=str)
+    dialect: Dialect = field(default_factory=lambda: "openai")
+    body: bytes = field(default_factory=bytes)  # the provider's JSON; empty for a stream
+    model: str = field(default_factory=str)
+    endpoint: str = field(default_factory=str)
+    attempts: tuple[Attempt, ...] = field(default_factory=lambda: ())  # `tuple` would be left out
     citations: tuple[Citation, ...] = ()
     images: tuple[str, ...] = ()  # that the model made, as data URLs
     unread: tuple[str, ...] = ()  # the kinds of content that no field here holds, such as "audio"
