@@ -22,6 +22,7 @@ import tomli_w
 
 import seawall
 from tests.cli import commands
+from tests.serve import gateways
 
 BINARY, MODEL = os.environ.get("SEAWALL_LLAMA_SERVER"), os.environ.get("SEAWALL_LLAMA_MODEL")
 KEY = "llama-test-key"
@@ -308,3 +309,59 @@ async def test_a_text_that_is_too_long_is_named_and_ignored_dimensions_fail(embe
         with pytest.raises(seawall.ModelError, match="dimensions, and not 16"):
             await runtime.embed("a", dimensions=16)
         assert runtime.statistics()["m"].state == "closed"
+
+
+async def leave_early(client, number):
+    """Whether the gateway let it in. Of four clients, only one stays for all of its answer."""
+    asked = [{"role": "user", "content": f"Tell a long story of {number} ships."}]
+    body, how = {"model": "a", "messages": asked, "max_tokens": 60}, number % 4
+    if how < 2:
+        with anyio.move_on_after(None if how else 0.5):
+            return (await client.post(gateways.CHAT, json=body)).status_code == 200
+        return True
+    async with client.stream("POST", gateways.CHAT, json=body | {"stream": True}) as response:
+        async for line in response.aiter_lines():
+            if re.search('"finish_reason":"' if how == 2 else '"content":"[^"]', line):
+                break
+        return response.status_code == 200
+
+
+@pytest.mark.only_on("trio")
+@pytest.mark.timeout(600)
+async def test_a_gateway_holds_a_budget_against_clients_that_leave(tmp_path):
+    usd, rate, log = 0.5, 100, tmp_path / "llama.log"
+    with closing(Server(2048, "--log-file", str(log))) as llama:
+        endpoint = llama.endpoint() | {"price": {"input": rate, "output": rate}}
+        tenant = {"key_env": "NORTH_KEY", "budget": {"usd": usd, "per": "month"}}
+        config = {"endpoints": {"a": endpoint}, "tenants": {"north": tenant}}
+        (tmp_path / "seawall.toml").write_text(tomli_w.dumps(config))
+        with gateways.process(tmp_path) as gateway:
+            options = {"headers": gateways.bearer(gateways.NORTH), "timeout": 100}
+            async with httpx.AsyncClient(
+                base_url=gateway.url, trust_env=False, **options
+            ) as client:
+                numbers = iter(range(1000))
+
+                async def keep_asking():
+                    while await leave_early(client, next(numbers)):
+                        pass
+
+                async with anyio.create_task_group() as tasks:
+                    for _ in range(2):
+                        tasks.start_soon(keep_asking)
+                refused = await client.post(
+                    gateways.CHAT, json=gateways.BODIES[gateways.CHAT] | {"max_tokens": 200}
+                )
+            gateway.terminate()
+            gateway.wait()
+        await anyio.sleep(2)  # for the server to notice the last leaver, and write its log
+    # A slot's count is its prompt and all of its output but the last token.
+    counts = [
+        int(each) + 1 for each in re.findall(r"stop processing: n_tokens = (\d+)", log.read_text())
+    ]
+    [row] = json.loads(commands.seawall(tmp_path, "usage", "--json")[1])
+    bill, dearest = sum(counts) * rate / 1e6, max(counts) * rate / 1e6
+    print(f"{len(counts)} requests and {sum(counts)} tokens, for ${bill:.4f}; the books: {row}")
+    assert (refused.status_code, refused.json()["error"]["code"]) == (429, "insufficient_quota")
+    assert usd / 2 < bill <= row["cost"] <= usd + dearest
+    assert 0 < row["cost"] - row["estimated"] < bill and row["attempts"] >= len(counts)

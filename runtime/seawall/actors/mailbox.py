@@ -28,13 +28,16 @@ class Mailbox:
         self._sender.close()
 
     async def run(self) -> None:
-        with self._receiver:
+        try:
             async for message in self._receiver:
                 _deliver(message)
                 # A busy loop turns slowly, so take all that is there in each turn.
                 with suppress(anyio.WouldBlock, anyio.EndOfStream):
                     while True:
                         _deliver(self._receiver.receive_nowait())
+        finally:  # a host that is cancelled ends this task before it closes the runtime
+            self.close()
+            self._receiver.close()
 
 
 def _deliver(message: Callable[[], None]) -> None:

@@ -115,6 +115,8 @@ class Runtime:
     @takes(chat_signature)
     def stream(self, prompt: Prompt | ChatRequest, **keywords: Any) -> Stream:
         """As `generate`, a piece at a time. Nothing is sent until the stream is opened."""
+        recorder = current_recorder.get()
+        asked = recorder and _asked(prompt, keywords)
         options = pop_options(keywords)
         request = chat_request(prompt, keywords)
 
@@ -123,8 +125,7 @@ class Runtime:
             return Opening(self._ledger("stream", options, size, limit), request)
 
         stream = Stream(opening)
-        recorder = current_recorder.get()
-        return recorder.stream((options.model, request.body), stream) if recorder else stream
+        return recorder.stream(asked, stream) if recorder else stream
 
     @takes(embed_signature)
     async def embed(self, texts: Texts, **keywords: Any) -> Embeddings:
@@ -324,7 +325,9 @@ def check_runtime(runtime: object) -> None:
 def _asked(prompt: Prompt | ChatRequest, keywords: dict[str, Any]) -> object:
     """What a call asks, less how it is sent, which may change from one run to the next."""
     options = pop_options(params := keywords.copy())
-    return options.model, chat_request(prompt, params).body
+    # A `system` is taken as it was written, which is how stored journals know it.
+    system = {} if params.get("system") is None else {"system": params.pop("system")}
+    return options.model, {**chat_request(prompt, params).body, **system}
 
 
 def open_runtime(

@@ -1,0 +1,54 @@
+"""The checks hold on the gateway as it is, and fail on one that is broken on purpose."""
+
+import pytest
+from msgspec.structs import replace
+
+from seawall.apis import usage
+from seawall.calls import chat
+from seawall_machines.money import budget
+from seawall_machines.money.budget import BudgetState
+from seawall_machines.money.meter import Meter
+from tests.simulation.money.run import report, simulate
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("first", range(0, 100, 25))
+def test_seeds(first):
+    faults = list(filter(None, map(report, range(first, first + 25))))
+    assert not faults, "\n".join(faults)
+
+
+def charge_what_arrived(estimated, self, seen, *rest):
+    return replace(self.counted(seen, 1), estimated=True)
+
+
+def see_no_file(extent_of, *arguments):
+    return replace(extent_of(*arguments), is_open=False)
+
+
+def forfeit_nothing(ask, *arguments):
+    return replace(ask(*arguments), forfeit=0.0)
+
+
+def mark_nothing(estimated, *arguments):
+    return replace(estimated(*arguments), estimated=False)
+
+
+BREAKAGES = {
+    "charge only what arrived": (Meter, "estimated", charge_what_arrived, "books"),
+    "count one pass": (usage, "_passes", lambda *_: (), "books"),
+    "ignore a stated cost": (usage, "_stated_cost", lambda *_: None, "books"),
+    "restore nothing": (budget, "to_restore", lambda *_: 0.0, "books"),
+    "forfeit nothing": (BudgetState, "ask", forfeit_nothing, "books"),
+    "reserve for no file": (chat, "extent_of", see_no_file, "bound"),
+    "mark no estimate": (Meter, "estimated", mark_nothing, "exactness"),
+}
+
+
+@pytest.mark.parametrize("name", BREAKAGES)
+def test_a_breakage_is_caught(name, monkeypatch):
+    owner, method, broken, check = BREAKAGES[name]
+    whole = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *arguments: broken(whole, *arguments))
+    assert any(check in dict(simulate(seed)[1]) for seed in range(300))
