@@ -137,7 +137,7 @@ async def test_each_token_source_at_one_address_is_an_account(is_shared):
 @pytest.mark.parametrize("issuer", "abc")
 async def test_a_stored_response_is_continued_only_where_it_is_held(issuer, settings, stream):
     first, _ = await turn(issuer, stream, settings)
-    assert (first.id == "resp_1") == (issuer == "a")
+    assert (first.id == "resp_1") == (issuer == "a" and settings is None)
     _, sent = await turn("abc", stream, settings, previous_response_id=first.id)
     assert {name: each["previous_response_id"] for name, each in sent.items()} == {issuer: "resp_1"}
     others = "abc".replace(issuer, "")

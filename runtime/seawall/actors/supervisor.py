@@ -44,21 +44,35 @@ _RESTART_WINDOW = 60.0
 class Directory(Routes):
     """Routes, with the actor of each endpoint."""
 
-    def __init__(self, config: Config, actors: dict[str, EndpointActor]) -> None:
+    def __init__(
+        self, config: Config, actors: dict[str, EndpointActor], homes: dict[str, str]
+    ) -> None:
         super().__init__(config, (actor.state for actor in actors.values()))
         self.actors = actors
+        self.homes = {
+            model: home
+            for model, home in homes.items()
+            if any(account_of(each.config) == home for each in self.replicas.get(model, ()))
+        }
 
     @cached_property
-    def has_one_account(self) -> bool:
-        return len({account_of(each.config) for each in self.by_name.values()}) == 1
+    def accounts(self) -> frozenset[str]:
+        return frozenset(account_of(each.config) for each in self.by_name.values())
+
+    def home_of(self, model: str) -> str:
+        """The account that owns what has no mark. A reload that lists another first leaves it."""
+        if (home := self.homes.get(model)) is None:
+            home = self.homes[model] = account_of(self.replicas[model][0].config)
+        return home
 
     def add(self, endpoint: Replica) -> None:
         super().add(endpoint)
-        vars(self).pop("has_one_account", None)
+        vars(self).pop("accounts", None)
 
     def remove(self, model: str) -> None:
         super().remove(model)
-        vars(self).pop("has_one_account", None)
+        self.homes.pop(model, None)
+        vars(self).pop("accounts", None)
 
 
 class Supervisor:
@@ -72,7 +86,7 @@ class Supervisor:
         self.timers = Timers()
         self.rng = rng
         self.sessions = Sessions()
-        self.directory = Directory(Config(), {})
+        self.directory = Directory(Config(), {}, {})
         self.listeners: tuple[Listener, ...] = ()
         self.wake_fleet: Callable[[], None] | None = None
         self.record: Callable[[Attempt, Usage], None] | None = None  # takes charges to the store
@@ -121,7 +135,7 @@ class Supervisor:
         before, is_new = self.directory.actors, config != self.directory.config
         recalled = self.tenants.recall(self._leases, config.tenants) if is_new else []
         actors = {name: self._actor_for(name, endpoints[name], *wires[name]) for name in wires}
-        self.directory = Directory(config, actors)
+        self.directory = Directory(config, actors, self.directory.homes)
         self._revoke()
         is_in_fleet = self.wake_fleet is not None
         self.groups.configure(config, actors.values(), is_in_fleet, self.timers.now())

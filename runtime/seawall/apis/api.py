@@ -10,6 +10,7 @@ from seawall_machines.config import EndpointConfig
 from ..http.sse import event
 from .codec import Json, encode
 from .conversation import Delta, Reply, restore_messages
+from .marks import Issued
 from .state import host_of
 from .turn import Turn
 
@@ -22,16 +23,15 @@ class Writer(Protocol):
     def end(self, reply: Reply) -> bytes: ...
 
 
-class Marking(Protocol):
-    def __call__(self, data: bytes, account: str, with_ids: bool) -> bytes: ...
-
-
 class Custody(Struct, frozen=True):
-    """For an API whose requests may refer to what one account issued. See `responses.custody`."""
+    """For an API whose requests may refer to what one account issued. See `marks`."""
 
-    holder_of: Callable[[Mapping[str, Any]], str | None]
-    issuer_of: Callable[[Mapping[str, Any]], str | None]
-    marked: Marking
+    holder_of: Callable[[Mapping[str, Any]], str | None]  # the account that a request needs
+    issued: Issued
+    may_issue: Callable[[bytes], bool]  # a quick test, which spares most events their decoding
+    # The account of a request's reasoning. An API that has this checks accounts in its `restore`.
+    issuer_of: Callable[[Mapping[str, Any]], str | None] | None = None
+    asked_by: str | None = None  # a field without which a request is issued nothing
 
 
 _COMMENT = b": ping\n\n"

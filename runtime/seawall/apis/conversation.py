@@ -34,6 +34,7 @@ class ChatRequest(Struct, frozen=True):
     dialect: Dialect = "openai"
     headers: Mapping[str, str] = {}  # sent only to endpoints of that dialect
     every_event: bool = False  # a stream also yields the events that carry no content
+    is_marked: bool = False  # its answer's ids name their account, even where there is just one
 
 
 class ToolCall(Struct, frozen=True, gc=False):

@@ -55,9 +55,16 @@ def is_sealed(text: Any) -> bool:
     return isinstance(text, str) and text.startswith(_SEAL)
 
 
+def sealed_bytes(text: Any) -> bytes:
+    try:
+        return b64decode(text.removeprefix(_SEAL)) if is_sealed(text) else b""
+    except ValueError:
+        return b""
+
+
 def unseal(text: Any) -> Json | None:
     try:
-        state = decode(b64decode(text.removeprefix(_SEAL))) if is_sealed(text) else None
+        state = decode(content) if (content := sealed_bytes(text)) else None
     except UNREADABLE:
         return None
     return state if isinstance(state, dict) and "origin" in state else None

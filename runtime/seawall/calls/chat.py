@@ -83,7 +83,7 @@ def _efforts(body: Mapping[str, Any]) -> list[str]:
 
 class Chat(Call[T]):
     def __init__(self, ledger: Ledger, request: ChatRequest) -> None:
-        request, self.marker = pin(request, ledger.plan, ledger.supervisor.directory)
+        request, self.pin = pin(request, ledger.plan, ledger.supervisor.directory)
         Call.__init__(self, ledger, ChatPayload(request, ledger, self.after_answer == "stream"))
         self.request = request
         # From the first refusal on. Not by name, which a reload may give to another server.
@@ -98,6 +98,8 @@ class Chat(Call[T]):
 
     def prepare(self, lease: Lease, stream: bool) -> Prepared:
         request = self.request
+        if self.pin:
+            self.pin.check(lease.actor.state.config)
         if aftermath := self.aftermath:
             request = replace(request, body={**request.body, **aftermath.changed_options})
             progress = self.ledger.plan.progress.get(lease.actor.state.config.model)
@@ -129,8 +131,8 @@ class Chat(Call[T]):
         reply.model, reply.endpoint = endpoint.config.model, endpoint.name
         reply.attempts = tuple(self.ledger.attempts)
         reply.usage = self.ledger.usage
-        if self.marker and reply.body and reply.dialect == self.marker.dialect:
-            reply.body = self.marker.of(endpoint.config)(reply.body)
+        if self.pin and reply.body and (marked := self.pin.marker(endpoint.config, reply.dialect)):
+            reply.body = marked(reply.body)
         return reply
 
 
@@ -185,8 +187,8 @@ class Opening(Chat[Reader]):
         lease.unheard = self.ledger.supervisor.timers.unheard(lease.sent_at, self.now())
         lease.actor.credentials.accepted(lease.key_version)
         lease.actor.handle(EndpointState.content, lease)
-        if self.marker and result.dialect == self.marker.dialect:
-            result.mark_events(self.marker.of(lease.actor.state.config))
+        if self.pin and (marked := self.pin.marker(lease.actor.state.config, result.dialect)):
+            result.mark_events(marked)
         if not is_answer:
             await self.discard(lease, result)
 

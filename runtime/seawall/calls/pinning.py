@@ -1,6 +1,6 @@
 """Keeping a call with the account that holds its state, and from doing anything twice."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import httpx
@@ -13,7 +13,9 @@ from seawall_machines.routing.plan import Plan
 
 from ..actors.supervisor import Directory
 from ..apis.api import Custody
+from ..apis.codec import Json
 from ..apis.conversation import STATE, ChatRequest
+from ..apis.marks import Issued, held_elsewhere, mark, rewritten
 from ..apis.registry import APIS
 from ..apis.state import account_of
 
@@ -22,37 +24,61 @@ _PART_WAY = (408, 409, 424, 499)  # these can end a request that has begun
 _OVERLOADED = 529
 
 
-class Marker(Struct, frozen=True):
-    """Marks what an answer holds with its account, so that it can find its way back."""
+class Pin(Struct, frozen=True):
+    """Which account a call must stay with, and how its answer shows the account that gave it."""
 
     custody: Custody
     dialect: Dialect
-    home: str  # the account of the model's first endpoint, whose ids need no mark
+    holder: str | None
+    plain: str | None  # the account whose ids go unmarked
+    is_alone: bool  # there is no other, so nothing at all is marked
 
-    def of(self, config: EndpointConfig) -> Callable[[bytes], bytes]:
-        account = account_of(config)
-        return partial(self.custody.marked, account=account, with_ids=account != self.home)
+    def check(self, config: EndpointConfig) -> None:
+        """A reload may have added the endpoint since the call was routed."""
+        if self.holder and account_of(config) != self.holder:
+            raise held_elsewhere(self.holder)
+
+    def marker(self, config: EndpointConfig, dialect: Dialect) -> Callable[[bytes], bytes] | None:
+        account, custody = account_of(config), self.custody
+        if dialect != self.dialect or self.is_alone:
+            return None
+        if account != self.plain:
+            return partial(_marked, custody.may_issue, custody.issued, account)
+        if custody.issuer_of is None:
+            return None
+
+        def encrypted(event: Json) -> Iterable[tuple[Json, str]]:
+            return (each for each in custody.issued(event) if each[1] == "encrypted_content")
+
+        return partial(_marked, lambda data: b'"encrypted_content"' in data, encrypted, account)
 
 
-def pin(
-    request: ChatRequest, plan: Plan, directory: Directory
-) -> tuple[ChatRequest, Marker | None]:
-    """Route the call by whose state it carries. With only one account, nothing is marked."""
+def _marked(may_issue: Callable[[bytes], bool], issued: Issued, account: str, data: bytes) -> bytes:
+    return rewritten(data, issued, partial(mark, account=account)) if may_issue(data) else data
+
+
+def pin(request: ChatRequest, plan: Plan, directory: Directory) -> tuple[ChatRequest, Pin | None]:
+    """Route the call by whose state it carries."""
     replicas, custody = directory.replicas[plan.model], APIS[request.dialect].custody
-    if custody is None:
-        if len(replicas) > 1:
-            _prefer(plan, _latest_origin(request))
+    body, has_choice = request.body, len(replicas) > 1
+    holder = custody.holder_of(body) if custody else None
+    if has_choice and holder is None and not (custody and custody.issuer_of):
+        _prefer(plan, _latest_origin(request))
+    if not custody or (holder is None and custody.asked_by and custody.asked_by not in body):
         return request, None
-    home = account_of(replicas[0].config)
-    # This is noted even for one account, as a reload may add another before the next attempt.
-    request = replace(request, body={**request.body, STATE: home})
-    if directory.has_one_account:
-        return request, None
-    if (holder := custody.holder_of(request.body)) is not None:
-        plan.keep_to(lambda endpoint: account_of(endpoint.config) == (holder or home))
-    elif len(replicas) > 1 and (issuer := custody.issuer_of(request.body)) is not None:
-        _prefer(plan, issuer or home)
-    return request, Marker(custody, request.dialect, home)
+    home = directory.home_of(plan.model)
+    if custody.issuer_of:  # even for one account, as a reload may add another before an attempt
+        request = replace(request, body={**body, STATE: home})
+        if has_choice and holder is None and (issuer := custody.issuer_of(body)) is not None:
+            _prefer(plan, issuer or home)
+    if holder is not None:
+        holder = holder or home
+        plan.keep_to(lambda endpoint: account_of(endpoint.config) == holder)
+    # Which account is first may change. But a background response is polled for by its bare id.
+    is_shared = has_choice and any(account_of(each.config) != home for each in replicas)
+    marks_all = (request.is_marked or is_shared) and not body.get("background")
+    is_alone = len(directory.accounts) == 1 and not marks_all
+    return request, Pin(custody, request.dialect, holder, None if marks_all else home, is_alone)
 
 
 def _latest_origin(request: ChatRequest) -> object:

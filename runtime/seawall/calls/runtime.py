@@ -309,6 +309,10 @@ def actors_of(runtime: Runtime, model: str) -> list[EndpointActor]:
     return [directory.actors[each.name] for each in directory.replicas.get(model, ())]
 
 
+def accounts_of(runtime: Runtime) -> frozenset[str]:
+    return runtime._supervisor.directory.accounts
+
+
 def after_reload(runtime: Runtime, callback: Callable[[], None]) -> None:
     """Call a plain function at each reload, before any waiting call can be sent."""
     runtime._supervisor.after_reload.append(callback)

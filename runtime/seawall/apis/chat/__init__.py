@@ -1,6 +1,7 @@
 """OpenAI's chat completions. Its requests are what the common form is modelled on."""
 
-from ..api import Api
+from ..api import Api, Custody
+from .custody import holder_of, issued, may_issue, restore
 from .from_common import from_common
 from .reading import ChatTurn
 from .to_common import to_common
@@ -16,6 +17,8 @@ CHAT = Api(
     to_common=to_common,
     from_common=from_common,
     turn=ChatTurn,
+    restore=restore,
+    custody=Custody(holder_of, issued, may_issue, asked_by="audio"),
     writer=ChatWriter,
     relay=relay,
     end_marker=DONE,

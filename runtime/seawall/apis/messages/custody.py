@@ -1,14 +1,52 @@
-"""Keeping other APIs' private state, which a caller has sent back, from Anthropic."""
+"""What Anthropic stores, and keeping from it the private state of other APIs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..codec import Json, plain
 from ..conversation import restore_messages
+from ..marks import holder_in, objects, settings_of, take_marks_off
 from ..state import is_sealed
 
 
+def may_issue(data: bytes) -> bool:
+    return b'id"' in data or b'token"' in data
+
+
+def issued(event: Json) -> Iterator[tuple[Json, str]]:
+    for message in objects(event.get("message", event), event.get("delta")):
+        yield from ((part, "id") for part in objects(message, message.get("container")))
+        for stop in objects(message.get("stop_details")):
+            yield stop, "fallback_credit_token"
+            yield from ((part, "token") for part in objects(stop.get("resumption")))
+        for block in objects(message.get("content"), message.get("content_block")):
+            if str(block.get("type")).endswith("code_execution_tool_result"):
+                for result in objects(block.get("content")):
+                    yield from ((file, "file_id") for file in objects(result.get("content")))
+
+
+def holder_of(body: Mapping[str, Any]) -> str | None:
+    holder = holder_in(settings_of(body))
+    if holder is None and _may_name_files(body.get("messages")):
+        return holder_in({"messages": body["messages"]}) or None  # replicas may share an upload
+    return holder
+
+
+def _may_name_files(parts: Any, depth: int = 3) -> bool:
+    """Every request is searched, so this makes no call for a text."""
+    for part in parts if type(parts) is list else (parts,):
+        fields = part if type(part) is dict else getattr(part, "__dict__", {})  # an SDK's block
+        inner = fields.get("content") or fields.get("source")
+        is_nested = inner and type(inner) is not str and depth
+        if "file_id" in fields or (is_nested and _may_name_files(inner, depth - 1)):
+            return True
+    return False
+
+
 def restore(body: Json, origin: str) -> None:
+    take_marks_off(body, settings_of(body))
+    if _may_name_files(body.get("messages")):
+        take_marks_off(body, {"messages": body["messages"]})
     restore_messages(body, origin)
     messages = body.get("messages")
     if isinstance(messages, list | tuple) and _may_hold_sealed(messages):

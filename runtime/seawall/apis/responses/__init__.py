@@ -2,7 +2,7 @@
 
 from ..api import Api, Custody
 from ..state import account_of
-from .custody import holder_of, issuer_of, marked, may_act, restore
+from .custody import holder_of, issued, issuer_of, may_act, may_issue, restore
 from .from_common import from_common
 from .reading import ResponsesTurn
 from .to_common import to_common
@@ -20,7 +20,7 @@ RESPONSES = Api(
     turn=ResponsesTurn,
     origin=account_of,
     restore=restore,
-    custody=Custody(holder_of, issuer_of, marked),
+    custody=Custody(holder_of, issued, may_issue, issuer_of),
     may_act=may_act,
     writer=ResponsesWriter,
     relay=relay,

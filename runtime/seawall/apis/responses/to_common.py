@@ -4,10 +4,11 @@ from typing import Any
 
 from ..codec import Json, encode
 from ..conversation import STATE, Untranslatable, function_call
+from ..marks import NOWHERE, held_elsewhere
 from ..media import content_of, file_part
 from ..parameters import refuse_the_rest, spread
 from ..state import unseal
-from .custody import NOWHERE, held_elsewhere, holder_of
+from .custody import holder_of
 from .tools import LOADING_ITEMS, all_tools, as_function, custom_arguments, flat_name, members
 
 _RENAMED = {

@@ -12,8 +12,8 @@ from ...http.sse import event
 from ..citations import as_annotation
 from ..codec import Json, encode, type_of
 from ..conversation import STATE, Citation, Delta, Reply, own_usage, unwritable
+from ..marks import NOWHERE, mark
 from ..state import seal
-from .custody import NOWHERE, mark
 from .tools import Declared, all_tools, custom_input, declared
 
 KEEPALIVE = event(b'{"type":"keepalive"}', "keepalive")  # Codex does not count a comment
