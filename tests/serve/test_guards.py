@@ -152,9 +152,9 @@ async def test_the_key_decides_the_models_and_the_highest_class():
 async def test_statistics_are_the_operators_and_hold_no_providers_words():
     provider = Provider(default=Fail(429, "north's prompt", "insufficient_quota"))
     async with in_memory({"a": provider}, **KEYED) as client:
-        for number in range(3):
+        for number, key in enumerate([NORTH] * 3 + [SOUTH] * 2):
             body = {"model": "a", "messages": [{"role": "user", "content": f"Hi {number}"}]}
-            await client.post(CHAT, json=body)
+            await client.post(CHAT, json=body, headers=bearer(key))
         other = await client.post(CHAT, json=BODIES[CHAT], headers=bearer(SOUTH))
         assert other.status_code == 429 and "north" not in other.text
         for path in ("/statistics", "/metrics"):

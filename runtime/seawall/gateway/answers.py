@@ -92,6 +92,7 @@ async def respond(
     headers: Mapping[str, str],
     options: Json,
     patience: float = inf,
+    is_marked: bool = False,
 ) -> Response:
     """Make the call, or raise. After `patience` seconds a stream begins, even with no content."""
     options["model"] = body.pop("model", None)
@@ -108,7 +109,7 @@ async def respond(
         for name in each.caller_headers
         if name in headers
     }
-    chat = ChatRequest(body, route, forwarded, every_event=streaming)
+    chat = ChatRequest(body, route, forwarded, every_event=streaming, is_marked=is_marked)
     if streaming:
         stream = runtime.stream(chat, **options)
         events = Events(stream, route, body)

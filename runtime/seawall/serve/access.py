@@ -13,6 +13,8 @@ from seawall_machines.config import LONGEST_TENANT, Config, TenantConfig, polici
 from seawall_machines.failures.errors import ValidationError
 from seawall_machines.routing.revocation import Revocation
 
+from ..apis.codec import Json
+from ..apis.references import Names
 from ..config.loading import key_faults
 from .refusals import Refusal
 
@@ -27,6 +29,8 @@ class Caller(Struct, frozen=True):
     usual_class: str = "foreground"
     is_fenced: bool = False  # it may name only the stored state that it was given
     rights: TenantConfig = TenantConfig()
+    # Where its models are listed: the provider's name for each name that it may use in a request.
+    upstream: Mapping[str, str] | None = None
 
     def options(self, headers: Mapping[str, str]) -> dict[str, Any]:
         """The keywords of its call. No others can come from a request."""
@@ -51,6 +55,17 @@ class Caller(Struct, frozen=True):
             status = 404 if isinstance(model, str) else 400
             raise Refusal(status, f"`model` must be one of: {', '.join(self.models)}")
 
+    def check_inner_models(self, names: Names) -> None:
+        """A model that a request names inside itself is run by the provider, under its name."""
+        for place in names.models if self.upstream is not None else ():
+            if (name := (self.upstream or {}).get(place.value)) is None:
+                raise Refusal(
+                    403,
+                    f"`{place.name[:64]}` names a model that this key may not use;"
+                    f" it may use: {', '.join(self.models)}",
+                )
+            place.put(name)
+
 
 class Admission(Struct):
     """The grounds on which a request was let in, which each reload tests again."""
@@ -60,7 +75,8 @@ class Admission(Struct):
     peer: str | None
     request_class: str
     revocation: Revocation
-    models: tuple[str, ...] = ()  # those that it names, once its body has come
+    model: str | None = None  # these two, once its body has come
+    body: Json = {}
 
 
 class Access:
@@ -107,8 +123,13 @@ class Access:
         highest = known[tenant.highest_class].priority
         classes = tuple(each.name for each in known.values() if each.priority <= highest)
         usual = "foreground" if "foreground" in classes else tenant.highest_class
-        models = self._models if tenant.models is None else tuple(tenant.models)
-        return Caller(name, models, classes, usual, tenant.stored_state == "own", tenant)
+        models, upstream = self._models, None
+        if tenant.models is not None:
+            models = tuple(tenant.models)
+            own = [each for each in self.config.endpoints.values() if each.model in models]
+            upstream = {each.model: each.upstream_model for each in reversed(own)}
+            upstream |= {each.upstream_model: each.upstream_model for each in own}
+        return Caller(name, models, classes, usual, tenant.stored_state == "own", tenant, upstream)
 
     def check_origin(self, headers: Mapping[str, str]) -> None:
         """A web page can reach loopback, under its own origin or a name that it has rebound."""
@@ -143,9 +164,9 @@ class Access:
             raise Refusal(401, "the key was changed before the request was sent; send it again")
         if new.is_fenced and not old.is_fenced:
             raise Refusal(403, "the key lost its right to any stored state; send the request again")
-        if new.rights.models is not None:
-            for model in admitted.models:
-                new.check_model(model)
+        if admitted.model and new.upstream is not None and new.rights.models != old.rights.models:
+            new.check_model(admitted.model)
+            new.check_inner_models(Names(admitted.body))
         is_retired = admitted.request_class not in self._anyone.classes
         if not (is_retired and new.rights.highest_class == old.rights.highest_class):
             new.check_class(admitted.request_class)

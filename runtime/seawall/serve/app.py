@@ -15,18 +15,20 @@ from seawall_machines.routing.revocation import Revocation
 from ..apis.codec import Json
 from ..apis.registry import APIS
 from ..calls.revocation import current_revocation
-from ..calls.runtime import Runtime, after_reload, check_runtime
+from ..calls.runtime import Runtime, accounts_of, after_reload, check_runtime
 from ..config.loading import ConfigSource, load_config
-from ..gateway.answers import EMBEDDINGS, Response, paths, respond
+from ..gateway.answers import Response, paths, respond
 from ..gateway.events import Events
 from ..loop import running_loop
 from . import codex, pages
-from .access import Access, Admission
+from .access import Access, Admission, Caller
 from .bodies import checked_body
 from .counting import Counting
 from .exchange import BODY_SECONDS, Exchange, Message, Receive, Send
 from .fence import Fence
+from .guard import guard
 from .refusals import Refusal, reworded, reworded_for_codex
+from .tags import Tags
 from .tally import Tally
 
 logger = logging.getLogger("seawall.serve")
@@ -51,7 +53,7 @@ class Gateway:
             raise ValidationError("a gateway needs a runtime with a config")
         self._runtime = runtime
         self._access = Access(runtime.config)
-        self._secret = sha256(secret.encode()).digest() if secret else os.urandom(32)
+        self._secrets = [sha256(secret.encode()).digest() if secret else os.urandom(32)]
         self._loop = running_loop()
         self._routes = {path.removeprefix("/v1"): route for route, path in paths().items()}
         self._open: set[Exchange] = set()
@@ -204,11 +206,10 @@ class Gateway:
             if error := admitted.revocation.error:
                 raise error
             caller.check_model(body.get("model"))
-            admitted.models = (body["model"],)
-            fence = None
-            if caller.tenant and caller.is_fenced and route != EMBEDDINGS:
-                fence = Fence(self._secret, caller.tenant)
-                fence.admit(body)
+            admitted.model, admitted.body = body["model"], body
+            fence = self._fence(caller, route)
+            if caller.tenant:
+                guard(body, caller, fence)
             if only_counts:
                 return await exchange.reply(
                     await self._counting.answer(body, route, headers, options)
@@ -216,6 +217,12 @@ class Gateway:
             await self._call(exchange, route, body, headers, options, fence)
         finally:
             use.open, use.held_bytes = use.open - 1, use.held_bytes - held
+
+    def _fence(self, caller: Caller, route: str) -> Fence | None:
+        if not (caller.tenant and caller.is_fenced):
+            return None
+        tags = Tags(self._secrets, caller.tenant, accounts_of(self._runtime))
+        return Fence(tags, APIS[route].custody if route in APIS else None)
 
     async def _call(
         self,
@@ -232,7 +239,7 @@ class Gateway:
         if is_codex:
             body = codex.resumable(body, self._runtime.config)
         try:
-            response = await respond(self._runtime, route, body, headers, options, patience)
+            response = await respond(self._runtime, route, body, headers, options, patience, True)
         except AgentError as error:
             if is_codex and error.subtype in codex.HEEDED_AS_EVENTS:
                 return await exchange.reply(codex.as_event(error))
@@ -243,7 +250,7 @@ class Gateway:
             if is_codex:  # it counts only real events, which the SDKs refuse this early
                 events.first_ping = APIS[route].ping
             rewrite = fence.tag_events if fence else None
-        await exchange.reply(response, rewrite if route == _RESPONSES else None)
+        await exchange.reply(response, rewrite)
 
     def _watch_soon(self, exchange: Exchange) -> None:
         self._unwatched.add(exchange)

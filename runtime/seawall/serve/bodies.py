@@ -15,6 +15,7 @@ MAX_MARKS = 1_000_000  # commas and opening brackets, which bound the values tha
 MAX_FIELDS = 256  # at the top of a body; it is also the most characters in the name of one
 
 _NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
+_ESCAPED_MARKS = (b"\\u002c", b"\\u002C", b"\\u005", b"\\u007")
 _CONTENT = (str, Raw, list, type(None))
 _NUMBER = ((int, float), "a number")
 _COUNT = ((int,), "a whole number")
@@ -33,12 +34,11 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens", "n"), _COUNT),
 }
 # A router behind the gateway would take these as leave to use other models or settings.
-_ROUTING = frozenset(("models", "fallbacks", "extra_body"))
+_ROUTING = frozenset(("models", "fallbacks"))
 
 
 def checked_body(content: bytes, route: str) -> Json:
-    if len(content) > 2 * MAX_MARKS and len(content.translate(None, _NOT_MARKS)) > MAX_MARKS:
-        raise Refusal(413, f"the body has more than {MAX_MARKS:,} commas and opening brackets")
+    check_marks(content)
     body = read_body(content, route)
     if len(body) > MAX_FIELDS:
         raise Refusal(400, f"the body has more than {MAX_FIELDS} fields")
@@ -48,9 +48,12 @@ def checked_body(content: bytes, route: str) -> Json:
                 raise Refusal(400, f"`{name}` must be {expected[1]}")
         elif len(name) > MAX_FIELDS:
             raise Refusal(400, f"a field's name has more than {MAX_FIELDS} characters")
+        elif name == "extra_body":  # Gemini's own settings; a router would merge any others in
+            if type(value) is not dict or value.keys() - {"google"}:
+                raise Refusal(400, "`extra_body` may hold only `google`; move the rest to the top")
         elif name in _ROUTING or is_client_setting(name):
             raise Refusal(400, f"`{name}` is for the gateway's config, not a request")
-    _check_depth(body)
+    check_shape(body)
     if api := APIS.get(route):
         _check_conversation(body, api.prompt_fields[0])
     elif body.get("stream"):
@@ -58,7 +61,15 @@ def checked_body(content: bytes, route: str) -> Json:
     return body
 
 
-def _check_depth(body: Json) -> None:
+def check_marks(content: bytes) -> None:
+    """Escaped ones count too, as a tool call's arguments are decoded twice."""
+    if len(content) > MAX_MARKS:
+        escaped = sum(map(content.count, _ESCAPED_MARKS)) if b"\\u00" in content else 0
+        if len(content.translate(None, _NOT_MARKS)) + escaped > MAX_MARKS:
+            raise Refusal(413, f"the body has more than {MAX_MARKS:,} commas and opening brackets")
+
+
+def check_shape(body: Json) -> None:
     level: list[Any] = [body]
     for _ in range(MAX_DEPTH):
         level = [
