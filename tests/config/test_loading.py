@@ -20,6 +20,9 @@ fallbacks = { smart = ["local"] }
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
+        ("endpoints.local]", "endpoints.gpt-4.1]", 'quote it: endpoints."gpt-4.1"'),
+        ("endpoints.local]", "endpoints.us.llama-3.1]", 'quote it: endpoints."us.llama-3.1"'),
+        ("{ smart =", "{ gpt-4.1 =", 'quote it: fallback.fallbacks."gpt-4.1"'),
         ('model = "', 'modle = "', "endpoints.primary.modle: unknown key; did you mean 'model'?"),
         ("[fallback]", "[fallbacks]", "fallbacks: unknown key; did you mean 'fallback'?"),
         ('["local"]', '["locl"]', "fallback.fallbacks.smart: no endpoint serves the model 'locl'"),

@@ -59,6 +59,20 @@ def suggestion(name: object, known: Iterable[str], plural: str) -> str:
     return f"did you mean {close[0]!r}? ({listed})" if close else listed
 
 
+def _after_dots(value: Any, shape: Any) -> str:
+    """The rest of a name such as gpt-4.1, if TOML has made it a table around a `shape`."""
+    fields = getattr(shape, "__struct_fields__", ())
+    if not isinstance(value, Mapping) or not (fields or get_origin(shape) is list):
+        return ""
+    for name, inner in value.items():
+        if name not in fields and (str(name)[:1].isdigit() or value.keys().isdisjoint(fields)):
+            is_table = isinstance(inner, Mapping) and any(each in fields for each in inner)
+            is_found = is_table if fields else isinstance(inner, list)
+            if (rest := "" if is_found else _after_dots(inner, shape)) or is_found:
+                return f".{name}{rest}"
+    return ""
+
+
 def _fault(value: Any, shape: Any, key: str) -> tuple[str, str] | None:
     """The innermost key at fault. msgspec's own path leaves out the keys of tables."""
     try:
@@ -81,6 +95,10 @@ def _fault(value: Any, shape: Any, key: str) -> tuple[str, str] | None:
                 return f"{key}.{name}", "missing; add it"
         parts = [(item, fields[name].type, f"{key}.{name}") for name, item in value.items()]
     elif isinstance(value, Mapping) and get_origin(shape) in (dict, Mapping):
+        for name, item in value.items():
+            if rest := _after_dots(item, get_args(shape)[1]):
+                whole = f"{name}{rest}"
+                return f"{key}.{whole}", f'a dot splits a name, so quote it: {key[1:]}."{whole}"'
         parts = [(item, get_args(shape)[1], f"{key}.{name}") for name, item in value.items()]
     elif isinstance(value, list) and get_origin(shape) in (list, tuple):
         parts = [(item, get_args(shape)[0], f"{key}[{at}]") for at, item in enumerate(value)]
