@@ -134,6 +134,7 @@ class GatewayConfig(Section, frozen=True, kw_only=True):
     hosts: list[str] = []  # names that clients may use, besides localhost and IP addresses
     max_body_bytes: Positive = 32 * 2**20
     max_connections: Positive = 10_000
+    max_embedding_inputs: Positive = 2048  # texts in one request, which is OpenAI's limit too
     ping_interval: Annotated[float, Meta(ge=0.01, le=3600)] = 10.0
 
 

@@ -77,8 +77,9 @@ class ChatPayload(Payload):
         return None
 
 
-def _efforts(body: Mapping[str, Any]) -> list[str]:
-    return [repr(body[name]) for name in _EFFORTS if name in body]
+def _efforts(body: Mapping[str, Any]) -> list[int]:
+    """As digests, since an endpoint keeps them and a caller chooses their size."""
+    return [hash(repr(body[name])) for name in _EFFORTS if name in body]
 
 
 class Chat(Call[T]):
