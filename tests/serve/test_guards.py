@@ -359,7 +359,7 @@ async def test_a_bad_key_is_refused_at_load(monkeypatch, key, why):
 async def test_one_tenant_cannot_take_all_the_room(monkeypatch, limit):
     gateway = {"max_connections": 4}
     if limit == "bytes":
-        monkeypatch.setattr("seawall.serve.app.MAX_HELD_BYTES", 0)
+        monkeypatch.setattr("seawall.serve.share.MAX_HELD_BYTES", 0)
         gateway = {"max_body_bytes": 200}
     provider = Provider(*[Answer("Hi", delay=1)] * 3)
     async with in_memory({"a": provider}, **KEYED | {"gateway": gateway}) as client:

@@ -9,7 +9,7 @@ import pytest
 import seawall
 from seawall.apis.state import seal
 from seawall.lab import Provider, Raw
-from seawall.serve.secret import secret_for
+from seawall.serve.secret import secrets_for
 from tests.serve.gateways import (
     BODIES,
     CHAT,
@@ -240,7 +240,7 @@ async def test_a_question_about_anothers_cache_is_left_out():
 async def test_a_releases_tags_and_marks_are_still_good(tmp_path, holder):
     shutil.copytree(Path(released.__file__).parent / "d03822c", tmp_path, dirs_exist_ok=True)
     old = json.loads((tmp_path / "answers.json").read_text())[holder]
-    secret = await secret_for(str(tmp_path / "seawall.db"))
+    [secret] = await secrets_for(str(tmp_path / "seawall.db"))
     providers = {name: Provider(default=released.ANSWER) for name in "ab"}
     body = {"model": "a", "previous_response_id": old["id"], "input": old["output"]}
     async with in_memory(providers, secret=secret, endpoints=released.ENDPOINTS, **KEYED) as client:

@@ -132,7 +132,7 @@ class Names:
         self.models: list[Place] = []
         self.private: list[Place] = []  # where Seawall's own state may be, which a caller can write
         for name, value in body.items():
-            if name == "input" and type(value) is list and value and type(value[0]) is not dict:
+            if name == "input" and type(value) is list and dict not in map(type, value):
                 continue  # texts to embed
             if name != "model":
                 self._field(body, name, value, "", name in ("messages", "input"))

@@ -22,7 +22,7 @@ from ..config.loading import load_config
 from ..extras import install_advice
 from ..serve.access import Access, is_loopback
 from ..serve.app import Gateway
-from ..serve.secret import secret_for
+from ..serve.secret import keep_secrets, secrets_for
 from ..spending.places import default_store
 from .terminal import safe, tell
 
@@ -88,7 +88,9 @@ async def _run(
         logger.warning("`ulimit -n` leaves room for only %d connections", room)
     opening = open_runtime(config, store=store, trace=trace)
     async with opening as runtime, anyio.create_task_group() as tasks:
-        gateway = Gateway(runtime, secret=await secret_for(store))
+        gateway, secrets = Gateway(runtime), await secrets_for(store)
+        gateway.use_secrets(secrets)
+        tasks.start_soon(keep_secrets, store, secrets, gateway.use_secrets)
         server = Server(gateway, lambda: min(room, runtime.config.gateway.max_connections))
 
         async def stop(seconds: float) -> None:

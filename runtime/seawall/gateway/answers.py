@@ -6,6 +6,7 @@ from math import inf
 from typing import Any
 from urllib.parse import quote
 
+import anyio.lowlevel
 import msgspec
 
 from seawall_machines.failures.errors import AgentError, ValidationError
@@ -16,7 +17,7 @@ from ..apis.codec import UNREADABLE, Json, encode
 from ..apis.conversation import ChatRequest, Reply
 from ..apis.embeddings.inputs import parts_of
 from ..apis.embeddings.vectors import Embeddings
-from ..apis.embeddings.writing import whole
+from ..apis.embeddings.writing import pieces
 from ..apis.registry import APIS
 from ..calls.runtime import Runtime
 from ..calls.stream import Stream
@@ -100,7 +101,12 @@ async def respond(
         options.pop("fallbacks", None)  # a client's are for its conversations
         texts, fields = parts_of(body)
         result = await runtime.embed(texts, extra_body=fields, **options)
-        return _success("application/json", result, whole(result, fields.get("encoding_format")))
+        written: list[bytes] = []
+        for piece in pieces(result, fields.get("encoding_format")):
+            if len(written) > 1:  # millions of floats take long, and other callers are waiting
+                await anyio.lowlevel.checkpoint()
+            written.append(piece)
+        return _success("application/json", result, b"".join(written))
     streaming = bool(body.pop("stream", False))
     # Nothing else is forwarded: the caller's key, organisation and project belong to no endpoint.
     forwarded = {

@@ -3,7 +3,8 @@
 import logging
 import os
 import traceback
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from hashlib import sha256
 
@@ -17,24 +18,25 @@ from ..apis.registry import APIS
 from ..calls.revocation import current_revocation
 from ..calls.runtime import Runtime, accounts_of, after_reload, check_runtime
 from ..config.loading import ConfigSource, load_config
-from ..gateway.answers import Response, paths, respond
+from ..gateway.answers import EMBEDDINGS, Response, paths, respond
 from ..gateway.events import Events
 from ..loop import running_loop
 from . import codex, pages
 from .access import Access, Admission, Caller
-from .bodies import checked_body
+from .bodies import checked_body, texts_in
 from .counting import Counting
 from .exchange import BODY_SECONDS, Exchange, Message, Receive, Send
 from .fence import Fence
 from .guard import guard
 from .refusals import Refusal, reworded, reworded_for_codex
+from .share import Room, Turns
 from .tags import Tags
 from .tally import Tally
 
 logger = logging.getLogger("seawall.serve")
 
-MAX_HELD_BYTES = 2**30  # of one tenant's open requests
-_TENANTS_SHARE = 0.75  # of the connections, where there are other tenants
+_SMALL = 4096  # bytes; a body of this size is as quick to handle as the rest of its request
+_VECTOR_BYTES = 2**15  # about what one embedding comes to in an answer
 _PATROL = 0.05  # seconds; a call that ends sooner is not worth a task to watch its client
 _MESSAGES, _RESPONSES = "anthropic", "responses"
 _COUNTS = {api.count_path.removeprefix("/v1"): name for name, api in APIS.items() if api.count_path}
@@ -53,7 +55,8 @@ class Gateway:
             raise ValidationError("a gateway needs a runtime with a config")
         self._runtime = runtime
         self._access = Access(runtime.config)
-        self._secrets = [sha256(secret.encode()).digest() if secret else os.urandom(32)]
+        self.use_secrets([secret or os.urandom(32).hex()])
+        self._turns: defaultdict[str | None, Turns] = defaultdict(Turns)
         self._loop = running_loop()
         self._routes = {path.removeprefix("/v1"): route for route, path in paths().items()}
         self._open: set[Exchange] = set()
@@ -63,6 +66,10 @@ class Gateway:
         self._tally, self._counting = Tally(), Counting(runtime)
         runtime.subscribe(self._tally)
         after_reload(runtime, self._revoke)
+
+    def use_secrets(self, secrets: Sequence[str]) -> None:
+        """Make tags with the first of these, and accept those that any of them made."""
+        self._secrets = [sha256(each.encode()).digest() for each in secrets]
 
     @property
     def access(self) -> Access:
@@ -98,16 +105,18 @@ class Gateway:
         await self._runtime.reload(loaded)
 
     async def drain(self, grace: float) -> None:
-        """Refuse new calls, and wait for those under way. After `grace` seconds, fail them."""
+        """Refuse new calls, and wait for those under way. After `grace` seconds, fail them.
+
+        A whole answer that its client is still reading goes on, unless there is no grace at all.
+        """
         self._is_draining = True
         with anyio.move_on_after(grace):
-            await self._until_idle()
-        for exchange in list(self._open):
-            exchange.stop(ClosedError("the gateway stopped before the call ended"))
-        await self._until_idle()
-
-    async def _until_idle(self) -> None:
+            while self._open:
+                await anyio.sleep(_PATROL)
         while self._open:
+            for exchange in list(self._open):
+                if not (grace and exchange.is_being_read):
+                    exchange.stop(ClosedError("the gateway stopped before the call ended"))
             await anyio.sleep(_PATROL)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -133,6 +142,8 @@ class Gateway:
             await exchange.fail(Refusal(500, "the gateway failed; its log has the details"))
         finally:
             exchange.close()
+            if exchange.room:
+                exchange.room.close()
             self._open.discard(exchange)
             self._unwatched.discard(exchange)
 
@@ -187,36 +198,30 @@ class Gateway:
             raise Refusal(415, "the content type must be application/json")
         if headers.get("content-encoding", "identity") != "identity":
             raise Refusal(415, "the body must not be compressed")
-        settings = access.settings
-        use, held = self._tally.of(options["tenant"]), 0
-        if len(access.tenants) > 1 and use.open >= _TENANTS_SHARE * settings.max_connections:
-            raise Refusal(429, f"this key has {use.open:,} requests open, which is its limit")
-
-        def hold(size: int) -> None:
-            nonlocal held
-            held, use.held_bytes = held + size, use.held_bytes + size
-            if use.held_bytes > max(MAX_HELD_BYTES, settings.max_body_bytes):
-                raise Refusal(429, "the bodies of this key's open requests are too large in all")
-
-        use.open += 1
-        try:
-            body = checked_body(await exchange.read(headers, settings.max_body_bytes, hold), route)
-            if self._access is not access:  # a reload came while the body did
-                caller = self.access.caller(headers, admitted.peer)
-            if error := admitted.revocation.error:
-                raise error
-            caller.check_model(body.get("model"))
-            admitted.model, admitted.body = body["model"], body
-            fence = self._fence(caller, route)
-            if caller.tenant:
-                guard(body, caller, fence)
-            if only_counts:
-                return await exchange.reply(
-                    await self._counting.answer(body, route, headers, options)
-                )
-            await self._call(exchange, route, body, headers, options, fence)
-        finally:
-            use.open, use.held_bytes = use.open - 1, use.held_bytes - held
+        settings, has_rivals = access.settings, len(access.tenants) > 1
+        room = exchange.room = Room(self._tally.of(options["tenant"]), settings, has_rivals)
+        content = await exchange.read(headers, settings.max_body_bytes, room.hold)
+        turns = self._turns[caller.tenant] if has_rivals and len(content) > _SMALL else None
+        if turns:
+            await turns.take(len(content))
+        if error := admitted.revocation.error:
+            raise error
+        if self._access is not access:  # a reload came while the body did
+            caller = self.access.caller(headers, admitted.peer)
+        body, values = checked_body(content, route, settings)
+        if turns:
+            turns.settle(len(content), values)
+        del content
+        caller.check_model(body.get("model"))
+        admitted.model, admitted.body = body["model"], body
+        fence = self._fence(caller, route)
+        if caller.tenant:
+            guard(body, caller, fence)
+        if route == EMBEDDINGS:
+            room.hold(texts_in(body) * _VECTOR_BYTES)
+        if only_counts:
+            return await exchange.reply(await self._counting.answer(body, route, headers, options))
+        await self._call(exchange, route, body, headers, options, fence)
 
     def _fence(self, caller: Caller, route: str) -> Fence | None:
         if not (caller.tenant and caller.is_fenced):

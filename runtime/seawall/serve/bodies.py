@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Raw
 
+from seawall_machines.config import GatewayConfig
+
 from ..apis.codec import Json
 from ..apis.registry import APIS
 from ..config.keywords import is_client_setting
@@ -12,6 +14,7 @@ from .refusals import Refusal
 
 MAX_DEPTH = 100
 MAX_MARKS = 1_000_000  # commas and opening brackets, which bound the values that a body holds
+MAX_VALUES = 250_000  # besides the token ids of texts to embed
 MAX_FIELDS = 256  # at the top of a body; it is also the most characters in the name of one
 
 _NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
@@ -37,7 +40,8 @@ _TYPES: dict[str, tuple[tuple[type, ...], str]] = {
 _ROUTING = frozenset(("models", "fallbacks"))
 
 
-def checked_body(content: bytes, route: str) -> Json:
+def checked_body(content: bytes, route: str, settings: GatewayConfig) -> tuple[Json, int]:
+    """The body, and how many values it holds."""
     check_marks(content)
     body = read_body(content, route)
     if len(body) > MAX_FIELDS:
@@ -53,12 +57,26 @@ def checked_body(content: bytes, route: str) -> Json:
                 raise Refusal(400, "`extra_body` may hold only `google`; move the rest to the top")
         elif name in _ROUTING or is_client_setting(name):
             raise Refusal(400, f"`{name}` is for the gateway's config, not a request")
-    check_shape(body)
     if api := APIS.get(route):
+        values = check_shape(body)
         _check_conversation(body, api.prompt_fields[0])
-    elif body.get("stream"):
+        return body, values
+    if body.get("stream"):
         raise Refusal(400, "embeddings cannot be streamed")
-    return body
+    if type(given := body.get("input")) is list and dict in map(type, given):
+        raise Refusal(400, "each of `input` must be a text, or a list of token ids")
+    if texts_in(body) > (most := settings.max_embedding_inputs):
+        raise Refusal(
+            413,
+            f"`input` has more than {most:,} texts; send them in several requests,"
+            " or raise `max_embedding_inputs` under [gateway]",
+        )
+    return body, check_shape(body | {"input": None}) + content.count(b",") // 8  # ids are cheap
+
+
+def texts_in(body: Json) -> int:
+    given = body.get("input")
+    return len(given) if type(given) is list and given and type(given[0]) is not int else 1
 
 
 def check_marks(content: bytes) -> None:
@@ -69,9 +87,13 @@ def check_marks(content: bytes) -> None:
             raise Refusal(413, f"the body has more than {MAX_MARKS:,} commas and opening brackets")
 
 
-def check_shape(body: Json) -> None:
+def check_shape(body: Json) -> int:
+    """Gives the number of its values."""
     level: list[Any] = [body]
+    values = 0
     for _ in range(MAX_DEPTH):
+        if (values := values + sum(map(len, level))) > MAX_VALUES:
+            raise Refusal(413, f"the body holds more than {MAX_VALUES:,} values")
         level = [
             child
             for parent in level
@@ -79,7 +101,7 @@ def check_shape(body: Json) -> None:
             if type(child) is dict or type(child) is list
         ]
         if not level:
-            return
+            return values
     raise Refusal(400, f"the body is nested more than {MAX_DEPTH} deep")
 
 

@@ -13,17 +13,21 @@ from ..gateway.answers import Response
 from ..gateway.events import Events
 from ..loop import Loop
 from .refusals import Refusal, response_for
+from .share import Room
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
 BODY_SECONDS = 60.0
+PIECE_SECONDS = 5.0  # a client that takes a piece in this time is still reading
+_PIECE = 64 * 1024  # bytes; a server takes a whole write at once, however slow its client
 
 
 class Exchange:
     api: Api | None = None  # the one that its errors are written in
     events: Events | None = None
+    room: Room | None = None
     is_reading = False  # its body
     is_answered = False
     is_abandoned = False
@@ -65,7 +69,12 @@ class Exchange:
             body = rewrite(body) if rewrite else body
             headers["content-length"] = str(len(body))
             await self._begin(response)
-            return await self._end(body)
+            if len(body) <= _PIECE:
+                return await self._end(body)
+            if self.room:
+                self.room.keep(len(body))
+            await self._write(body)
+            return await self._end(b"")
         headers |= {"cache-control": "no-cache", "x-accel-buffering": "no"}
         self.events = body
         try:
@@ -91,6 +100,11 @@ class Exchange:
             with anyio.move_on_after(1):  # its client may have stopped reading
                 await self._end(self.events.fail(error))
 
+    @property
+    def is_being_read(self) -> bool:
+        """Whether the call has ended, and its client is keeping up with the answer."""
+        return self._is_begun and not self.events and self._now() - self._sent_at < PIECE_SECONDS
+
     def stop(self, error: AgentError) -> None:
         self.stopped_by = error
         self.scope.cancel()
@@ -103,9 +117,12 @@ class Exchange:
         )
 
     async def _write(self, chunk: bytes) -> None:
-        self._is_sending = True
+        self._is_sending, start = True, 0
         try:
-            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+            while len(chunk) - start > _PIECE:
+                await self._send(_piece(chunk[start : (start := start + _PIECE)]))
+                self._sent_at = self._now()
+            await self._send(_piece(chunk[start:]))
         except OSError:  # how some servers say that the client has left
             self._abandon()
         finally:
@@ -136,6 +153,10 @@ class Exchange:
             if self.events and is_due and not (self._is_sending or self.is_answered):
                 with anyio.CancelScope() as self._watching:
                     await self._write(self.events.ping)
+
+
+def _piece(body: bytes) -> Message:
+    return {"type": "http.response.body", "body": body, "more_body": True}
 
 
 def _too_large(limit: int) -> Refusal:
