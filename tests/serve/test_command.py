@@ -134,7 +134,7 @@ def test_gateways_share_limits_and_tags_through_redis(tmp_path, redis_server):
         with process(tmp_path, *store) as one, process(tmp_path, *store) as other:
             id = post(one, RESPONSES).json()["id"]
             assert post(other, RESPONSES, previous_response_id=id).is_success
-            assert [post(each).status_code for each in (one, other)] == [503, 503]
+            assert [post(each).status_code for each in (one, other)] == [429, 429]
     assert len(provider.requests) == 2
 
 
