@@ -6,7 +6,7 @@ from itertools import count, cycle
 import anyio
 import pytest
 
-from seawall.lab import Answer, Fail, Hang, Provider, Reset
+from seawall.lab import Answer, Behaviour, Fail, Hang, Limit, Provider, Reset
 from tests.support import Stopwatch, outcome, running, together
 
 FAULTS = {
@@ -95,6 +95,22 @@ async def test_a_wait_that_two_tenants_are_asked_for_holds_a_third(virtual_time)
         elapsed = Stopwatch()
         await runtime.generate("Hi", tenant="west")
         assert 4 < elapsed() < 6
+
+
+@pytest.mark.parametrize("has_hints", [True, False])
+@pytest.mark.slow
+async def test_a_real_limit_is_still_learned_and_shared(virtual_time, has_hints):
+    provider = Provider(behaviour=Behaviour(requests=Limit(10), retry_after=has_hints))
+    elapsed, ends = Stopwatch(), []
+
+    async def send(tenant):
+        await together(400, asking(rt, tenant, request_class="background"), every=1 / 9)
+        ends.append(elapsed())
+
+    async with running({"a": provider}) as rt, anyio.create_task_group() as tasks:
+        tasks.start_soon(send, "north")
+        tasks.start_soon(send, "south")
+    assert 70 < min(ends) <= max(ends) < 90 and len(provider.requests) < 860
 
 
 async def test_one_tenants_probes_cannot_keep_a_circuit_open(virtual_time):

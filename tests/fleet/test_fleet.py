@@ -165,3 +165,17 @@ async def test_a_store_that_cannot_be_used_is_refused_without_its_password(
             async with fleet(1, store, {"a": Provider()}):
                 pass
         assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("fault", [Fail(429, retry_after=50), Fail(429, code="insufficient_quota")])
+async def test_what_one_tenant_meets_holds_only_that_tenant_in_the_fleet(redis_server, fault):
+    a = Provider(default=lambda got: fault if "north" in got.prompt else Answer("ok"))
+    async with fleet(2, redis_server.url, {"a": a}) as (one, other):
+        await outcome(one.generate("north 1", tenant="north", timeout=5))
+        await outcome(one.generate("north 2", tenant="north", timeout=5))
+        await until(lambda: other.statistics()["a"].cause)
+        await anyio.sleep(0.5)  # the second failure's news follows the first's
+        sent = len(a.requests)
+        await outcome(other.generate("north 3", tenant="north", timeout=5))
+        assert len(a.requests) == sent
+        assert (await other.generate("south", tenant="south", timeout=5)).text == "ok"

@@ -71,12 +71,13 @@ class AdaptiveRate(Bucket):
         self._best = 0.0
         self._patience = tuning.patience
 
-    def sent(self, amount: float, idle: float) -> None:
+    def sent(self, amount: float, idle: float, is_paced: bool = True) -> None:
+        """A call that does not keep to the rate is measured, but takes from none that does."""
         interval = self._current
         interval.accepted += amount
         interval.calls += 1
         interval.idle += idle
-        if self.phase is _MEASURED:
+        if self.phase is _MEASURED and is_paced:
             self.level -= amount
             if not idle and self.level < amount:
                 interval.held += 1

@@ -91,15 +91,15 @@ class Pace(Limiter):
         return max(wait, self._requests.wait(1, 0, now), by_tokens)
 
     def take(self, claim: Claim, now: float) -> None:
-        if self._rejected and self._spares(claim, now):
+        if is_paced := not (self._rejected and self._spares(claim, now)):
+            self.slow_start.sent()
+        else:
             self._bystanders.sent()
             self._cut += now < self._resumes_at  # It says nothing of what the pause achieved.
-        else:
-            self.slow_start.sent()
         self._noise.sent(self.slow_start.rate)
         idle, self._sent_at = 0.0 if claim.has_waited else now - self._sent_at, now
-        self._requests.sent(1, idle)
-        self._tokens.sent(tokens(claim.cost), idle)
+        self._requests.sent(1, idle, is_paced)
+        self._tokens.sent(tokens(claim.cost), idle, is_paced)
 
     def backlog(self, claim: Claim, line: Line, now: float) -> float:
         if self.phase is _SLOW_START or self._spares(claim, now):
