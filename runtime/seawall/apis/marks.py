@@ -62,8 +62,13 @@ def rewritten(data: bytes, issued: Issued, change: Callable[[str], str]) -> byte
 
 def objects(*values: Any) -> list[Json]:
     """The objects among these values, and in those that are lists."""
-    flat = (each for value in values for each in (value if type(value) is list else (value,)))
-    return [each for each in flat if type(each) is dict]
+    found: list[Json] = []
+    for value in values:
+        if type(value) is dict:
+            found.append(value)
+        elif type(value) is list:
+            found += [each for each in value if type(each) is dict]
+    return found
 
 
 def search(fields: Mapping[str, Any]) -> tuple[Json, list[Place]]:

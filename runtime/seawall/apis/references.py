@@ -33,6 +33,7 @@ _TEXTS = _words(
     " prompt_cache_key routing_key cache_salt authorization authorization_token"
 )
 _TEXT_ENDINGS = _words("text content description name names label signature domains tools")
+_COMMON = _words("type role text content name description call_id tool_call_id tool_use_id")
 _LOCAL_IDS = _words(
     "call_id tool_call_id tool_use_id tool_id caller_id tab_id download_id video_id user_id"
     " connector_id continuation_id"
@@ -158,7 +159,7 @@ class Names:
             for inner, value in part.items():
                 if role is _MODEL and inner in ("id", "name") and type(value) is str:
                     self.models.append(Place(part, inner, name, parent))
-                elif inner not in ("type", "role", "text") or type(value) is not str:
+                elif type(value) is not str or inner not in _COMMON:
                     self._field(part, inner, value, name, is_turn)
             return
         for index, each in enumerate(part):

@@ -1,6 +1,6 @@
 """What Anthropic stores, and keeping from it the private state of other APIs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..codec import Json, plain
@@ -13,16 +13,20 @@ def may_issue(data: bytes) -> bool:
     return b'id"' in data or b'token"' in data
 
 
-def issued(event: Json) -> Iterator[tuple[Json, str]]:
-    for message in objects(event.get("message", event), event.get("delta")):
-        yield from ((part, "id") for part in objects(message, message.get("container")))
-        for stop in objects(message.get("stop_details")):
-            yield stop, "fallback_credit_token"
-            yield from ((part, "token") for part in objects(stop.get("resumption")))
-        for block in objects(message.get("content"), message.get("content_block")):
+def issued(event: Json) -> list[tuple[Json, str]]:
+    found = []
+    for part in objects(event.get("message", event), event.get("delta")):
+        found.append((part, "id"))
+        if type(container := part.get("container")) is dict:
+            found.append((container, "id"))
+        if type(stop := part.get("stop_details")) is dict:
+            found.append((stop, "fallback_credit_token"))
+            found += [(each, "token") for each in objects(stop.get("resumption"))]
+        for block in objects(part.get("content"), part.get("content_block")):
             if str(block.get("type")).endswith("code_execution_tool_result"):
                 for result in objects(block.get("content")):
-                    yield from ((file, "file_id") for file in objects(result.get("content")))
+                    found += [(file, "file_id") for file in objects(result.get("content"))]
+    return found
 
 
 def holder_of(body: Mapping[str, Any]) -> str | None:

@@ -37,11 +37,11 @@ def may_issue(data: bytes) -> bool:
     return b'id"' in data or b'"encrypted_content"' in data
 
 
-def issued(event: Json) -> Iterator[tuple[Json, str]]:
+def issued(event: Json) -> list[tuple[Json, str]]:
     response = inner if type(inner := event.get("response")) is dict else event
-    yield response, "previous_response_id"
-    for part in objects(response, event.get("item"), response.get("output")):
-        yield from ((part, name) for name in _ISSUED if name in part)
+    parts = objects(response, event.get("item"), response.get("output"))
+    found = [(part, name) for part in parts for name in _ISSUED if name in part]
+    return [*found, (response, "previous_response_id")]
 
 
 def _items(body: Mapping[str, Any]) -> Sequence[Any]:
