@@ -47,26 +47,21 @@ class Directory(Routes):
     def __init__(
         self, config: Config, actors: dict[str, EndpointActor], homes: dict[str, str]
     ) -> None:
+        # The account that owns what has no mark. A reload that lists another first leaves it.
+        self.homes: dict[str, str] = {}
         super().__init__(config, (actor.state for actor in actors.values()))
         self.actors = actors
-        self.homes = {
-            model: home
-            for model, home in homes.items()
-            if any(account_of(each.config) == home for each in self.replicas.get(model, ()))
-        }
+        for each in self.by_name.values():
+            if homes.get(each.config.model) == (account := account_of(each.config)):
+                self.homes[each.config.model] = account
 
     @cached_property
     def accounts(self) -> frozenset[str]:
         return frozenset(account_of(each.config) for each in self.by_name.values())
 
-    def home_of(self, model: str) -> str:
-        """The account that owns what has no mark. A reload that lists another first leaves it."""
-        if (home := self.homes.get(model)) is None:
-            home = self.homes[model] = account_of(self.replicas[model][0].config)
-        return home
-
     def add(self, endpoint: Replica) -> None:
         super().add(endpoint)
+        self.homes.setdefault(endpoint.config.model, account_of(endpoint.config))
         vars(self).pop("accounts", None)
 
     def remove(self, model: str) -> None:

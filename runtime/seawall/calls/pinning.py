@@ -66,7 +66,7 @@ def pin(request: ChatRequest, plan: Plan, directory: Directory) -> tuple[ChatReq
         _prefer(plan, _latest_origin(request))
     if not custody or (holder is None and custody.asked_by and custody.asked_by not in body):
         return request, None
-    home = directory.home_of(plan.model)
+    home = directory.homes[plan.model]
     if custody.issuer_of:  # even for one account, as a reload may add another before an attempt
         request = replace(request, body={**body, STATE: home})
         if has_choice and holder is None and (issuer := custody.issuer_of(body)) is not None:
