@@ -196,12 +196,20 @@ def circuits(history):
                 wait = change.wait if change.cause.subtype in ENDPOINT_WIDE else min(change.wait, 2)
                 if change.cause.subtype == "invalid_auth" and (until, name) in history.refreshed:
                     wait = 0  # the hook's new key is tried at once
+                if change.tenant is None and _is_another_tenants(requests, until):
+                    wait = 0  # one tenant's probes cannot keep the rest out
                 if after and after.new == "half-open" and until < since + wait - TINY:
                     yield f"{name} opened at {since} for {change.wait} s; probed at {until}"
             elif change.new == "half-open":
                 for first, second in pairwise(sent):
-                    if second.at < min(first.ended, first.at + 1) - TINY:
+                    is_same = _tenant(first.call) == _tenant(second.call)
+                    if is_same and second.at < min(first.ended, first.at + 1) - TINY:
                         yield f"{name} had two probes, at {first.at} and {second.at}"
+
+
+def _is_another_tenants(requests, at):
+    pairs = (pair for pair in pairwise(requests) if abs(pair[1].at - at) < TINY)
+    return any(_tenant(before.call) != _tenant(probe.call) for before, probe in pairs)
 
 
 def keys(history):

@@ -247,8 +247,11 @@ class Story:
     def follow_on(self, call):
         """Continue an earlier answer, or else a response that was made without Seawall."""
         model, reloaded_at = call.options["model"], self.history.configs[-1][0]
-        endpoints = self.runtime.config.endpoints.values()
-        first = next(each for each in endpoints if each.model == model).base_url.split("/")[2]
+        first = None  # it stays the owner of what has no mark, for as long as it is listed
+        for config in (*(config for _, config in self.history.configs), self.runtime.config):
+            own = (each for each in config.endpoints.values() if each.model == model)
+            hosts = [each.base_url.split("/")[2] for each in own]
+            first = first if first in hosts else next(iter(hosts), None)
         # An id with no mark is good only for the model and the config that it came from.
         ids = [
             id
