@@ -121,3 +121,17 @@ async def test_one_tenants_probes_cannot_keep_a_circuit_open(virtual_time):
         replies = await together(60, asking(rt, "south"), every=0.503)
         tasks.cancel_scope.cancel()
     assert [each.model for each in replies[-10:]] == ["a"] * 10
+
+
+async def test_others_timeouts_do_not_confirm_one_tenants_refused_key(virtual_time):
+    def respond(received):
+        return {"a": Fail(401, "Missing scopes: x"), "b": Fail(504)}.get(
+            received.prompt[0], Answer("ok")
+        )
+
+    providers = {"a": Provider(default=respond), "b": Provider(default=Answer("ok"))}
+    async with running(providers, fallback={"num_retries": 0}) as runtime:
+        for tenant, count in (("b", 2), ("a", 8)):
+            for number in range(count):
+                await runtime.generate(f"{tenant}{number}", model="a", tenant=tenant)
+        assert (await runtime.generate("c", model="a", tenant="c")).model == "a"

@@ -273,7 +273,8 @@ def budgets(history):
     if sum(costs) - max(costs, default=0) > tenants["payer"].budget.usd + 1e-9:
         yield f"{costs} was spent of {tenants['payer'].budget}"
     if history.spending is not None:
-        stored = sum(row.cost or 0.0 for row in history.spending if row.tenant == "payer")
+        rows = (row for row in history.spending if row.tenant == "payer" and row.attempts)
+        stored = sum(row.cost or 0.0 for row in rows)
         if abs(stored - sum(costs)) > 1e-9:
             yield f"{sum(costs)} was spent, and {stored} was stored"
 

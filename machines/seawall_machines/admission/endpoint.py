@@ -8,7 +8,7 @@ from math import inf
 
 from ..changes import StateChanged
 from ..config import EndpointConfig
-from ..failures.errors import AgentError, Effect
+from ..failures.errors import FAILURES, AgentError, Effect
 from ..health.blame import request_of
 from ..health.circuit import CircuitState
 from ..health.health import Position
@@ -133,7 +133,8 @@ class EndpointState(Availability):
         elif not ticket.has_content and self.latency.counts_as_hang(
             ticket.sent_at + ticket.unheard, ending, now
         ):
-            is_evidence = self.health.blame.failed(request_of(ticket.payload), Effect.COUNT, now)
+            request, needs = request_of(ticket.payload), FAILURES["timeout"].witnesses
+            is_evidence = self.health.blame.failed(request, Effect.COUNT, now, needs=needs)
             effect = Effect.COUNT if is_evidence else Effect.NONE
 
         before = self.health.position
@@ -434,7 +435,9 @@ class EndpointState(Availability):
             ticket
         )
         tenant, _ = request = request_of(ticket.payload)
-        is_evidence = self.health.blame.failed(request, effect, now, not is_usual)
+        is_evidence = self.health.blame.failed(
+            request, effect, now, not is_usual, error.failure.witnesses
+        )
         if not is_evidence or error.metadata.get("is_own"):
             error.metadata["is_own"] = True  # Any wait that it asks for is this call's alone.
             if effect is Effect.SLOW_DOWN:

@@ -56,7 +56,7 @@ class Record(Struct, gc=False):
 class Blame:
     def __init__(self) -> None:
         self._records: OrderedDict[Request, Record] = OrderedDict()
-        self._recent: deque[tuple[Effect, Request] | None] = deque(maxlen=_UNBROKEN)
+        self._recent: deque[tuple[Effect, Request, int] | None] = deque(maxlen=_UNBROKEN)
         self.sent = 0  # the number of the latest attempt
         self.answered_last = 0  # and of the latest that was answered
         self._newcomers = 0
@@ -108,12 +108,15 @@ class Blame:
         """Whether a copy of that request was lately answered, as where one prompt is sampled."""
         return now < self._bad_luck_until and request_of(payload) == self._unlucky
 
-    def witnesses(self, effect: Effect, tenant: str | None) -> int:
-        """How many different requests, lately failed with that effect, count against a tenant."""
+    def witnesses(self, effect: Effect, tenant: str | None, needed: float = inf) -> int:
+        """How many different requests, lately failed with that effect, count against a tenant.
+
+        A failure that needs more witnesses than `needed` is none: two hangs prove no key bad.
+        """
         latest = [*reversed(self._recent)]
         unbroken = latest.index(None) if None in latest else len(latest)
         recent = filter(None, latest[: max(_RECENT, unbroken)])
-        requests = {request for met, request in recent if met is effect}
+        requests = {request for met, request, needs in recent if met is effect and needs <= needed}
         return weight_against(tenant, (sender for sender, _ in requests))
 
     def answered(self, ticket: Ticket, now: float) -> None:
@@ -131,7 +134,9 @@ class Blame:
     def _run_by_luck(self, now: float) -> int:
         return self._bad_luck if now < self._bad_luck_until else 0
 
-    def failed(self, request: Request, effect: Effect, now: float, may_be_own: bool = True) -> bool:
+    def failed(
+        self, request: Request, effect: Effect, now: float, may_be_own: bool = True, needs: int = 0
+    ) -> bool:
         """Note a failure, and say whether it is evidence against the endpoint.
 
         It is not if the request failed before, and the endpoint has answered others since. Under a
@@ -147,7 +152,7 @@ class Blame:
             is_own &= record.failures >= _UNLUCKIER * self._run_by_luck(now)
         self._newcomers += not record.failures
         if not is_own:
-            self._recent.append((effect, request))
+            self._recent.append((effect, request, needs))
         self._records[request] = Record(
             record.failures + 1, self._newcomers, now, first, is_own, effect
         )

@@ -147,8 +147,8 @@ class Health:
         if self.is_closed:
             return
         needed = error.failure.witnesses
-        is_confirmed = self.blame.witnesses(effect, tenant) >= needed
-        only = None if self.blame.witnesses(effect, None) >= needed else tenant
+        is_confirmed = self.blame.witnesses(effect, tenant, needed) >= needed
+        only = None if self.blame.witnesses(effect, None, needed) >= needed else tenant
         # Those who confirmed an outage have not also confirmed a spent quota.
         still_stands = before.holds_others and not (has_opened and open_for)
         if still_stands and (before.tenant is None or not is_confirmed):
@@ -169,7 +169,9 @@ class Health:
         circuit, before = self.circuit, self.position
         suspect, only = cause.metadata.get("suspect"), cause.metadata.get("tenant")
         if suspect is not None:
-            self.blame.failed((only or "", suspect), cause.failure.effect, now)
+            self.blame.failed(
+                (only or "", suspect), cause.failure.effect, now, needs=cause.failure.witnesses
+            )
         if before.holds_others and (suspect is not None or only not in (None, before.tenant)):
             return
         circuit.is_confirmed, self._only, self._probes_in_a_row = suspect is None, only, 0

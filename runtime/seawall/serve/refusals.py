@@ -1,6 +1,6 @@
 """The gateway's own refusals, and what its clients are told of a provider's."""
 
-from seawall_machines.failures.errors import AgentError, ClosedError
+from seawall_machines.failures.errors import AgentError, ClosedError, OverloadedError
 
 from ..apis.api import Api
 from ..gateway.answers import Response, error_response
@@ -34,7 +34,12 @@ def response_for(error: AgentError, api: Api | None) -> Response:
         response.status = error.status or response.status
         if error.status == 401:
             response.headers["www-authenticate"] = "Bearer"
-    if isinstance(error, ClosedError) or (isinstance(error, Refusal) and error.retryable):
+    is_at_limit = isinstance(error, OverloadedError) and error.subtype == "rate_limit"
+    if (
+        isinstance(error, ClosedError)
+        or is_at_limit
+        or (isinstance(error, Refusal) and error.retryable)
+    ):
         response.headers["x-should-retry"] = "true"  # Seawall has not used up its retries
     return response
 

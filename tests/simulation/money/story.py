@@ -113,7 +113,9 @@ class Story:
             "fallback": {"fallbacks": {"onprem": ["small"], "small": ["large"], "large": []}},
             "tenants": {name: {"key_env": f"{name}_key"} for name in KEYS if name != "new"},
             "retry_policy": {
-                "request_classes": {"foreground": {"hedge_after": rng.choice((5, 200, 200))}}
+                "request_classes": {
+                    "foreground": {"hedge_after": rng.choice((5, 200, 200)), "spill_after": 50}
+                }
             },
         }
         for name in PAYERS:
