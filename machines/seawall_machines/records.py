@@ -64,6 +64,7 @@ class Extent(Struct, frozen=True, gc=False):
     likely_prompt: int = 0  # the same, as a guess that errs high
     output: int | None = None  # its limit on each choice
     choices: int = 1
+    rival_limit: int = 0  # the most that another field may be telling the provider
     is_open: bool = False  # the model may read more than can be seen
     outlives: bool = False  # the provider goes on with it once the connection has closed
     units: tuple[str, ...] = ()  # those of `money.prices` that it may use
@@ -78,6 +79,7 @@ class Extent(Struct, frozen=True, gc=False):
             self.likely_prompt + other.likely_prompt,
             self.output,
             max(self.choices, other.choices),
+            max(self.rival_limit, other.rival_limit),
             self.is_open or other.is_open,
             self.outlives or other.outlives,
             tuple(sorted({*self.units, *other.units})),

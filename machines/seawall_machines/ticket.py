@@ -64,6 +64,11 @@ class Payload:
 
     is_text = False  # Its size was guessed from its characters.
 
+    @property
+    def choices(self) -> int:
+        """How many answers it asks for."""
+        return 1
+
     @cached_property
     def extent(self) -> Extent | None:
         """None if there is nothing to tell its cost by."""

@@ -131,7 +131,7 @@ async def test_others_timeouts_do_not_confirm_one_tenants_refused_key(virtual_ti
 
     providers = {"a": Provider(default=respond), "b": Provider(default=Answer("ok"))}
     async with running(providers, fallback={"num_retries": 0}) as runtime:
-        for tenant, count in (("b", 2), ("a", 8)):
-            for number in range(count):
+        for tenant, calls in (("b", 2), ("a", 8)):
+            for number in range(calls):
                 await runtime.generate(f"{tenant}{number}", model="a", tenant=tenant)
         assert (await runtime.generate("c", model="a", tenant="c")).model == "a"

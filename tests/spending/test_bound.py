@@ -78,6 +78,36 @@ async def test_sixteen_answers_with_no_limit_can_overrun_and_no_more(virtual_tim
     assert 15 <= answers(results) <= 16
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_tokens": 6650, "max_completion_tokens": 1},
+        {"max_tokens": 1, "n_predict": -1},
+        {"max_tokens": 1, "new_tokens": 6650},
+        {"max_tokens": 665, "n": 10.0},
+        {"max_tokens": 665, "n": "10"},
+    ],
+    ids=str,
+)
+async def test_any_field_that_may_lengthen_the_answer_is_reserved_for(virtual_time, options):
+    host = Host(chat({"prompt_tokens": 10, "completion_tokens": 6650}))
+    async with opened(host, config(1, context_window=8000)) as runtime:
+        results = await together(60, lambda: ask(runtime, **options))
+    assert 10 <= answers(results) <= 11  # at just under $0.10 each
+
+
+async def test_no_other_tenants_answers_raise_a_leavers_charge(virtual_time):
+    host = Host(CENT)
+    async with opened(host, config(50)) as runtime:
+        await ask(runtime, n=5)
+        host.reply = chat({"prompt_tokens": 10, "completion_tokens": 2**31 - 1})
+        await ask(runtime, tenant="other")
+        with anyio.move_on_after(0.5):
+            await ask(runtime)
+        rows = {row.tenant: row for row in await runtime.spending()}
+    assert rows["acme"].output_tokens == 665 + 4 * (2 * 665 / 5) * 1.5
+
+
 async def test_a_cost_that_no_ceiling_foresaw_is_reserved_from_then_on(virtual_time):
     host = Host(chat({"prompt_tokens": 10, "completion_tokens": 10, "cost": 0.25}))
     async with opened(host, config(1)) as runtime:

@@ -15,10 +15,10 @@ import pytest
 
 import seawall
 from seawall import BudgetError
-from seawall.serve.secret import secret_for
+from seawall.serve.secret import secrets_for
 from tests.spending.released.write import CONFIG, WRITTEN_AT
 from tests.spending.support import Host, ask, chat, config
-from tests.support import outcome
+from tests.support import outcome, together
 from tests.workers.redis_process import RedisServer
 
 RELEASED = Path(__file__).parent / "released/format-2"
@@ -146,6 +146,19 @@ async def test_a_correction_is_no_loss_and_names_a_row_that_exists(place, caplog
     assert row.attempts == 2 and "lost" not in caplog.text
 
 
+@pytest.mark.only_on("trio")
+async def test_a_cost_that_was_corrected_no_longer_holds_calls_back(place):
+    host = Host(chat({"prompt_tokens": 1, "completion_tokens": 1, "cost": 9000}), delay=0)
+    async with seawall.open_runtime(config(50), transport=host, store=place.name) as runtime:
+        await ask(runtime, max_tokens=10)
+        [row] = await runtime.spending()
+        place.usage("correct", "--day", row.day, "--tenant", "acme", "--model", "a", "--cost", "0")
+        await anyio.sleep(1.1)
+        host.reply, host.delay = DIME, 1
+        await together(5, lambda: ask(runtime, max_tokens=10))
+    assert host.most_open == 5
+
+
 async def test_a_store_that_comes_back_empty_is_restored_once(place, caplog):
     async with opened(place) as earlier:
         await ask(earlier)
@@ -228,7 +241,7 @@ def that_month(monkeypatch):
 async def test_a_released_file_opens_whole(tmp_path, that_month):
     shutil.copytree(RELEASED, tmp_path, dirs_exist_ok=True)
     await check_released(store := str(tmp_path / "spending.sqlite"))
-    assert await secret_for(store) == (RELEASED / "spending.sqlite.secret").read_text()
+    assert await secrets_for(store) == [(RELEASED / "spending.sqlite.secret").read_text()]
 
 
 async def test_a_released_redis_opens_whole(tmp_path, redis_server, that_month):
@@ -236,7 +249,7 @@ async def test_a_released_redis_opens_whole(tmp_path, redis_server, that_month):
     with RedisServer(tmp_path, "--appendonly", "no") as server:
         secret = server.send("GET seawall:gateway:secret").split()[1].decode()
         await check_released(server.url)
-        assert await secret_for(server.url) == secret and len(secret) == 64
+        assert await secrets_for(server.url) == [secret] and len(secret) == 64
 
 
 async def test_a_program_starts_from_the_store_that_all_once_shared(

@@ -5,7 +5,7 @@ import pytest
 import seawall
 from seawall import ChatRequest
 from tests.spending.support import PRICE, Host, ask, chat, config, message, opened, response
-from tests.support import read
+from tests.support import outcome, read
 
 COUNTS = {"prompt_tokens": 1000, "completion_tokens": 100}
 TOKENS = {"input_tokens": 1000, "output_tokens": 100}
@@ -73,6 +73,16 @@ EXACT = {
     "DeepSeek's": (chat(COUNTS | {"prompt_cache_hit_tokens": 900}), {"cached_input": 0}, 0.0018),
     "another API's names": (chat(TOKENS), None, BASE),
     "Groq's place": (chat(None, x_groq={"usage": COUNTS}), None, BASE),
+    "reasoning in neither count": (
+        chat({"prompt_tokens": 1000, "completion_tokens": 5, "reasoning_tokens": 95}),
+        None,
+        BASE,
+    ),
+    "a tier with no rate for output": (
+        chat(COUNTS),
+        {"tiers": [{"above": 9, "input": 6}]},
+        2 * BASE,
+    ),
     "counts as text": (chat({"prompt_tokens": "1000", "completion_tokens": 100.0}), None, BASE),
 }
 
@@ -139,6 +149,45 @@ async def test_a_streams_last_counts_replace_its_first(virtual_time):
     async with opened(Host(events), config(dialect="anthropic")) as runtime:
         await read(stream := runtime.stream("Hi"))
     assert stream.reply.usage == seawall.Usage(1000, 100, cost=pytest.approx(0.303585))
+
+
+EARLY = {"prompt_tokens": 10, "completion_tokens": 1, "cost": 0.00001}
+BEGUN = [
+    {"type": "message_start", "message": {"usage": {"input_tokens": 10, "output_tokens": 1}}},
+    {"type": "content_block_start", "content_block": {"type": "text", "text": "Hi"}},
+]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "events"),
+    [
+        (
+            "anthropic",
+            [*BEGUN, 39, {"type": "message_delta", "delta": {"stop_reason": "end_turn"}}],
+        ),
+        ("openai", [{"choices": [{"delta": {"content": "Hi"}}], "usage": EARLY}, 39]),
+        (
+            "openai",
+            [
+                {"choices": [{"delta": {"content": "Hi"}}], "usage": EARLY},
+                39,
+                {"choices": [{"delta": {}, "finish_reason": "stop"}]},
+            ],
+        ),
+    ],
+)
+async def test_a_streams_early_usage_is_not_its_last_word(virtual_time, dialect, events):
+    async with opened(Host(events), config(dialect=dialect)) as runtime:
+        await outcome(read(runtime.stream("Hi")))
+        [row] = await runtime.spending()
+    assert row.output_tokens >= 8000 and row.estimated == row.cost >= 0.12
+
+
+@pytest.mark.parametrize("usage", [[], "x", 5, {"prompt_tokens": 9, "completion_tokens": True}])
+@pytest.mark.parametrize("reply", [chat, message, response])
+async def test_usage_that_makes_no_sense_loses_no_answer(virtual_time, reply, usage):
+    answer, row = await charged(reply(usage))
+    assert answer.text == "Hello" and answer.usage.estimated and row.attempts == 1
 
 
 async def test_a_stated_cost_needs_no_price(virtual_time):

@@ -82,9 +82,9 @@ class BudgetState:
 
     def quote(self, ticket: Ticket, meters: Sequence[Meter]) -> Quote:
         """At the dearest of the meters. The first is that of the model which the call names."""
-        extent, prompt = ticket.payload.extent, ticket.demand.prompt_tokens
+        extent = ticket.payload.extent
         assert extent
-        quotes = [meter.quote(extent, prompt) for meter in meters]
+        quotes = [meter.quote(extent, ticket.demand) for meter in meters]
         ceiling, reserve, _, likely, per_second = map(max, zip(*map(astuple, quotes), strict=True))
         # With no limit on output, a whole ceiling would make the calls of a small budget go singly.
         # Holding a share of what is left bounds how many can overrun at once, in all processes.
@@ -176,6 +176,8 @@ class BudgetState:
             self._restoring = max(self._restoring, lost)
         if self._asked_period != self._period or self._restoring <= standing.restored + DUST:
             self._restoring = 0.0
+        if before and standing.corrections > before.corrections:
+            self._excess = 0.0  # it may have come of the figure that was wrong
         is_back = self.trouble or (before and before.store != standing.store) or lost
         if before and is_back and standing.members < before.members:
             self._resumes_at = now + self._tuning.rejoining

@@ -4,6 +4,7 @@ A ceiling comes only from the request and the model's limits, so a budget may re
 estimate also learns from the answers that were counted, and errs high.
 """
 
+from collections import defaultdict
 from enum import Enum, auto
 from math import ceil
 
@@ -12,12 +13,15 @@ from msgspec.structs import replace
 
 from ..failures.errors import AgentError
 from ..records import Extent, Itemised, Usage
+from ..ticket import Demand
+from .habits import Habits
 from .prices import UNITS, Offer, PriceOf, is_free, priced
 
 
 class MeterTuning(Struct, frozen=True):
     window: int = 2**20  # the context window, where none is declared or listed
     longest: int = 2**17  # the most output, where the request sets no limit
+    shortest: int = 16  # a lower limit may be raised to this, for an API that takes no less
     expected: int = 8192  # the least that is expected of it, or the margin times the longest seen
     template: int = 1000  # the most that a provider adds around a prompt and its tools
     tool_uses: int = 20  # the most fees for one hosted tool
@@ -26,8 +30,6 @@ class MeterTuning(Struct, frozen=True):
     unheard: int = 32_768  # a plain answer with no limit, until one has been counted
     running_on: float = 4.0  # how long such an answer may go on, for the time that it was awaited
     margin: float = 2.0
-    memory: float = 0.999  # what each extreme fades by, at each answer
-    weight: float = 0.05  # of each answer in the mean
     notice: float = 1.0  # seconds for which a provider may go on before it sees us leave
 
 
@@ -68,30 +70,31 @@ class Meter:
         self._price_of = price_of
         self._tuning = tuning
         self._window = offer.context_window or tuning.window
-        self._mean = self._fastest = self._largest = self._longest = 0.0
+        # A tenant that pays has its own, or another's answers could raise its charges.
+        self._habits: defaultdict[str | None, Habits] = defaultdict(Habits)
 
-    def counted(self, usage: Usage, seconds: float) -> Usage:
+    def habits_of(self, demand: Demand) -> Habits:
+        return self._habits[demand.tenant if demand.is_granted else None]
+
+    def counted(self, usage: Usage, habits: Habits, choices: int, seconds: float) -> Usage:
         """The charge for an answer whose provider has stated its cost or its counts."""
-        tuning, output = self._tuning, usage.output_tokens
-        self._mean += (output - self._mean) * (tuning.weight if self._mean else 1.0)
-        # A short answer's time is mostly the network's, and says little of the model's speed.
-        speed = output / seconds if seconds > 1 else output
-        self._fastest = max(speed, self._fastest * tuning.memory)
-        self._longest = max(output, self._longest * tuning.memory)
-        self._largest = max(usage.input_tokens, self._largest * tuning.memory)
+        habits.learn(usage, choices, seconds, self._window)
         return usage if usage.cost is not None else priced(usage, self.offer.price, self._price_of)
 
-    def estimated(self, seen: Usage, extent: Extent, seconds: float, fate: Fate) -> Usage:
+    def estimated(
+        self, seen: Usage, habits: Habits, extent: Extent, seconds: float, fate: Fate
+    ) -> Usage:
         """The charge for any other attempt. `seen` is what was stated or had arrived."""
         extent = self._with_own(extent)
         if extent.outlives and fate is not Fate.REFUSED:
             return replace(self._ceiling(extent, self._most_output(extent)), estimated=True)
         output: float = seen.output_tokens
         if seen.estimated or not output or fate is not Fate.WHOLE:
-            guess = self._output(extent, seconds, fate)
+            guess = self._output(habits, extent, seconds, fate)
             guess = max(guess, output * self._tuning.margin if seen.estimated else 0)
             output = max(output, min(guess, self._most_output(extent)))
-        usage = self._usage(extent, seen.input_tokens or self._likely_prompt(extent), output, 1)
+        prompt = seen.input_tokens or self._likely_prompt(habits, extent)
+        usage = self._usage(extent, prompt, output, 1)
         if seen.input_tokens:
             cache = {
                 "cached_tokens": seen.cached_tokens,
@@ -103,25 +106,23 @@ class Meter:
                 usage = replace(usage, units=tuple((k, units[k]) for k, _ in usage.units))
         return replace(self._priced(usage), estimated=True)
 
-    def quote(self, extent: Extent, prompt_tokens: int) -> Quote:
-        """`prompt_tokens` is the prompt's rough size."""
-        extent, offer = self._with_own(extent), self.offer
+    def quote(self, extent: Extent, demand: Demand) -> Quote:
+        extent, offer, habits = self._with_own(extent), self.offer, self.habits_of(demand)
         most, limit = self._most_output(extent), offer.output_limit(extent.output)
         reserve = ceiling = self._ceiling(extent, most).cost or 0.0
-        least = offer.most(prompt_tokens, extent.choices * (limit or 0))
+        least = offer.most(demand.prompt_tokens, extent.choices * (limit or 0))
         if extent.outlives:
             return Quote(ceiling, ceiling, least, ceiling)
-        if limit is None and self._longest:
-            expected = max(self._tuning.expected, self._tuning.margin * self._longest)
+        if limit is None and habits.longest:
+            expected = max(self._tuning.expected, self._tuning.margin * habits.longest)
             reserve = self._ceiling(extent, min(most, extent.choices * expected)).cost or 0.0
-        output = min(self._output(extent, 0.0, Fate.CUT), most)
-        likely = self._priced(self._usage(extent, self._likely_prompt(extent), output, 1)).cost
-        rate = (offer.price.output or 0.0) / 1e6
-        return Quote(ceiling, reserve, least, likely or 0.0, rate * self._speed * extent.choices)
+        output = min(self._output(habits, extent, 0.0, Fate.CUT), most)
+        likely = self._priced(self._usage(extent, self._likely_prompt(habits, extent), output, 1))
+        rate = extent.choices * (offer.price.output or 0.0) / 1e6
+        return Quote(ceiling, reserve, least, likely.cost or 0.0, rate * self._speed(habits))
 
-    @property
-    def _speed(self) -> float:
-        return max(self._tuning.speed, self._tuning.margin * self._fastest)
+    def _speed(self, habits: Habits) -> float:
+        return max(self._tuning.speed, self._tuning.margin * habits.fastest)
 
     def _with_own(self, extent: Extent) -> Extent:
         return extent + self._own if self._own else extent
@@ -134,27 +135,30 @@ class Meter:
     def _most_output(self, extent: Extent) -> int:
         if self.offer.price.output is None:
             return 0
-        limit = self.offer.output_limit(extent.output)
-        return extent.choices * min(self._tuning.longest if limit is None else limit, self._window)
+        tuning, limit = self._tuning, self.offer.output_limit(extent.output)
+        most = tuning.longest if limit is None else limit and max(limit, tuning.shortest)
+        return extent.choices * min(
+            max(most, min(extent.rival_limit, tuning.longest)), self._window
+        )
 
-    def _likely_prompt(self, extent: Extent) -> float:
-        unseen = max(self._tuning.unseen, self._largest) if extent.is_open else 0
+    def _likely_prompt(self, habits: Habits, extent: Extent) -> float:
+        unseen = max(self._tuning.unseen, habits.largest) if extent.is_open else 0
         return self._fitted(extent.likely_prompt + unseen, extent)
 
     def _fitted(self, prompt: float, extent: Extent) -> float:
         """Texts to embed have a window each."""
         return prompt if extent.output == 0 else min(prompt, self._window)
 
-    def _output(self, extent: Extent, seconds: float, fate: Fate) -> float:
+    def _output(self, habits: Habits, extent: Extent, seconds: float, fate: Fate) -> float:
         """Reasoning may be hidden, so it goes by the time taken, and not by what arrived."""
         tuning = self._tuning
         if fate is Fate.REFUSED:
             return 0.0
         if fate is Fate.WHOLE:
-            return extent.choices * self._speed * seconds
-        usual, written = self._mean, self._speed * (seconds + tuning.notice)
+            return extent.choices * self._speed(habits) * seconds
+        usual, written = habits.mean, self._speed(habits) * (seconds + tuning.notice)
         if fate is Fate.UNHEARD:  # callers tend to leave the longest answers
-            usual, written = self._longest, written * tuning.running_on
+            usual, written = habits.longest, written * tuning.running_on
             usual = (
                 usual or self.offer.output_limit(extent.output) or tuning.unheard / tuning.margin
             )

@@ -54,6 +54,9 @@ def rates_for(price: Price, input_tokens: float, service_tier: str = "") -> Pric
     for wanted in ("", service_tier) if service_tier else ("",):
         fitting = (t for t in price.tiers if t.service_tier == wanted and input_tokens > t.above)
         rates = max(fitting, key=lambda tier: tier.above, default=rates)
+    if rates.output is None and price.output is not None:  # it is as much dearer as its input
+        dearer = max(1.0, rates.input / price.input) if price.input else 1.0
+        return replace(rates, output=price.output * dearer)
     return rates
 
 

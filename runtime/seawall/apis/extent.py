@@ -11,7 +11,7 @@ from typing import Any
 from seawall_machines.records import Extent
 
 from .codec import LARGEST_COUNT, encode, plain
-from .usage import surcharge_for, tier_of
+from .usage import count_of, surcharge_for, tier_of
 
 _MOST_AN_IMAGE = 50_000  # tokens; gpt-4o-mini counts up to 48,169
 _LIKELY_AN_IMAGE = 5_000
@@ -20,10 +20,11 @@ _DEEPEST = 50
 
 _CONVERSATION = ("messages", "input", "system", "instructions")
 _SHOWN = ("functions", "tool_choice", "response_format", "text", "output_config", "prediction")
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 _SETTINGS = frozenset(
     (
         *("model", "stream", "stream_options", "n", "anthropic_version", "seawall_state"),
-        *("max_tokens", "max_completion_tokens", "max_output_tokens", "stop", "stop_sequences"),
+        *("stop", "stop_sequences", "best_of", "repeat_penalty", "repeat_last_n", "ignore_eos"),
         *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
         *("frequency_penalty", "presence_penalty", "repetition_penalty", "verbosity"),
         *("logprobs", "top_logprobs", "parallel_tool_calls", "function_call", "include"),
@@ -54,12 +55,12 @@ def extent_of(body: Mapping[str, Any], output: int | None = None) -> Extent:
         if value is not None and name not in _SETTINGS:
             survey.field(name, value)
     text = text_extent(survey.texts) if survey.texts else Extent()
-    count = body.get("n")
     return Extent(
         most_prompt=text.most_prompt + survey.images * _MOST_AN_IMAGE,
         likely_prompt=text.likely_prompt + survey.images * _LIKELY_AN_IMAGE,
         output=output,
-        choices=min(count, LARGEST_COUNT) if isinstance(count, int) and count > 1 else 1,
+        choices=choices_of(body),
+        rival_limit=max(survey.limits - {output}, default=0),
         is_open=survey.is_open,
         outlives=bool(body.get("background")),
         units=tuple(sorted(survey.units)),
@@ -67,6 +68,17 @@ def extent_of(body: Mapping[str, Any], output: int | None = None) -> Extent:
         service_tier=tier_of(body.get("speed"), body.get("service_tier")),
         surcharge=surcharge_for(body.get("inference_geo")),
     )
+
+
+def choices_of(body: Mapping[str, Any]) -> int:
+    if "n" not in body and "best_of" not in body:
+        return 1
+    return max(_at_most(body.get(name) or 1) for name in ("n", "best_of"))
+
+
+def _at_most(count: Any) -> int:
+    """One that is too large or makes no sense may be read as any number, as -1 often is."""
+    return count_of(count) or LARGEST_COUNT
 
 
 def text_extent(texts: object) -> Extent:
@@ -80,6 +92,7 @@ class _Survey:
         self.texts: list[Any] = []
         self.images = 0
         self.is_open = False
+        self.limits: set[int] = set()
         self.units: set[str] = set()
         self.models: set[str] = set()
 
@@ -95,7 +108,13 @@ class _Survey:
             self._cache(value)
         elif name == "modalities":
             self.units |= {f"{each}_output" for each in ("audio", "image") if each in str(value)}
+        elif name in _LIMITS:  # servers differ on which of them counts
+            self.limits.add(_at_most(value))
+        elif type(value) is float and not value.is_integer():
+            pass  # a fraction can only weigh something
         elif name != "context_management" or not _only_clears(value):
+            if type(value) in (int, float) and value:  # it may be a server's own limit on output
+                self.limits.add(_at_most(value))
             self._unknown(plain(value), _DEEPEST)
             if "search" in name:
                 self.units.add("web_search")

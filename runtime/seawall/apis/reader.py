@@ -178,7 +178,7 @@ class Reader:
     async def read_usage(self) -> None:
         """Read on to the usage of an answer that has finished, and that its caller is leaving."""
         turn = self._turn
-        if turn.finished and not (turn.ended or turn.usage.output_tokens or self._error):
+        if turn.finished and not (turn.ended or turn.is_counted or self._error):
             with suppress(AgentError):
                 await self._receive_trailer()
 
@@ -233,7 +233,7 @@ class Reader:
         before = turn.outputs
         with anyio.move_on_after(_USAGE_WAIT) as scope, suppress(httpx.TransportError):
             while turn.outputs == before and not turn.ended:
-                scope.shield = not turn.usage.output_tokens
+                scope.shield = not turn.is_counted
                 await self._receive()
             return
         turn.ended = True

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
+from math import inf
 from typing import Any, ClassVar
 
 import msgspec
@@ -62,6 +63,7 @@ class Turn:
     finish_reason = ""
     _stopped_by = ""  # the finish reason in the provider's word
     finished = False  # every choice has its finish reason, though usage may still follow
+    counted_outputs = inf  # how many of its outputs the usage covers, where it came early
     ended = False  # the end marker has come
     # Few answers have these, so they cost the rest nothing.
     citations: tuple[Citation, ...] = ()
@@ -210,15 +212,22 @@ class Turn:
             error.metadata["usage"] = usage
         return error
 
+    @property
+    def is_counted(self) -> bool:
+        """Whether the provider has counted all the output so far."""
+        return self.usage.output_tokens > 0 and self.outputs <= self.counted_outputs
+
     def usage_so_far(self) -> Usage:
         """Providers count the output at its end, so before that it is estimated."""
-        if not self.outputs or (self.finished and self.usage.output_tokens):
+        if not self.outputs or (self.finished and self.is_counted):
             return self.usage
         pieces = chain(self.text, self.reasoning, *(call.arguments for call in self.calls))
         guess = max(self.outputs, int(sum(map(len, pieces)) / self.source.characters_a_token))
-        if guess <= self.usage.output_tokens:
+        if self.is_counted and guess <= self.usage.output_tokens:
             return self.usage
-        return msgspec.structs.replace(self.usage, output_tokens=guess, estimated=True)
+        cost = self.usage.cost if self.outputs <= self.counted_outputs else None
+        output = max(guess, self.usage.output_tokens)
+        return msgspec.structs.replace(self.usage, output_tokens=output, estimated=True, cost=cost)
 
     def reply(self, body: bytes = b"") -> Reply:
         text = "".join(self.text)
@@ -240,7 +249,7 @@ class Turn:
         if state := self.state():
             message[STATE] = {"origin": self.source.origin, **state}
         reasoning = "".join(self.reasoning)
-        usage = self.usage if self.usage.output_tokens else self.usage_so_far()
+        usage = self.usage if self.is_counted else self.usage_so_far()
         reply = Reply(
             text, calls, finish_reason, usage, message, reasoning, self.source.dialect, body
         )

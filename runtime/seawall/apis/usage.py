@@ -48,36 +48,38 @@ _FREE_TOOLS = (
 def read_usage(stated: Json, service_tier: Any = None, output: Iterable[Json] = ()) -> Usage:
     """`output` has the answer's items, where only they show the hosted tools that were used."""
     get = stated.get
-    prompt = _count(get("prompt_tokens") or get("input_tokens"))
-    answer = _count(get("completion_tokens") or get("output_tokens"))
+    prompt = count_of(get("prompt_tokens") or get("input_tokens"))
+    answer = count_of(get("completion_tokens") or get("output_tokens"))
     ins = _table(get("prompt_tokens_details") or get("input_tokens_details"))
     outs = _table(get("completion_tokens_details") or get("output_tokens_details"))
     read = written = reasoning = 0
     units: dict[str, float] = {}
     is_usual = stated.keys() <= _COUNTS
     if any(ins.values()):
-        read, written = _count(ins.get("cached_tokens")), _count(ins.get("cache_write_tokens"))
+        read, written = count_of(ins.get("cached_tokens")), count_of(ins.get("cache_write_tokens"))
         _add_media(ins, "input", units)
-        if (audio := _count(ins.get("audio_tokens"))) > prompt:  # Mistral counts it apart
+        if (audio := count_of(ins.get("audio_tokens"))) > prompt:  # Mistral counts it apart
             prompt += audio
     if any(outs.values()):
-        reasoning = _count(outs.get("reasoning_tokens") or outs.get("thinking_tokens"))
+        reasoning = count_of(outs.get("reasoning_tokens") or outs.get("thinking_tokens"))
         _add_media(outs, "output", units)
     if not is_usual:
-        read = read or _count(next(filter(None, map(get, _READ)), 0))
-        written = written or _count(get("cache_creation_input_tokens"))
-        reasoning = reasoning or _count(get("reasoning_tokens"))
+        read = read or count_of(next(filter(None, map(get, _READ)), 0))
+        written = written or count_of(get("cache_creation_input_tokens"))
+        reasoning = reasoning or count_of(get("reasoning_tokens"))
     if read or written:
         is_anthropic = not (ins or "prompt_tokens" in stated)
         if is_anthropic or max(read, written) > prompt:  # the cache is counted beside the prompt
             prompt += read + written
         written = min(written, prompt - read)  # OpenRouter may count a token as both
     # Gemini and xAI count reasoning in the total alone.
-    answer = max(answer, _count(get("total_tokens")) - prompt)
+    answer = max(answer, count_of(get("total_tokens")) - prompt)
+    if reasoning > answer:  # or in neither
+        answer += reasoning
     if is_usual and not (units or output) and service_tier in _STANDARD:
         return Usage(prompt, answer, read, reasoning, written)
 
-    if hour := _count(_table(get("cache_creation")).get("ephemeral_1h_input_tokens")):
+    if hour := count_of(_table(get("cache_creation")).get("ephemeral_1h_input_tokens")):
         units["cache_write_1h"] = hour
     for name in stated.keys() - _KNOWN:
         _add_unlisted(name, stated[name], units, _DEEPEST)
@@ -101,10 +103,10 @@ def surcharge_for(inference_geo: Any) -> float:
     return _US_ONLY if inference_geo == "us" else 1.0
 
 
-def _count(value: Any) -> int:
+def count_of(value: Any) -> int:
     """One that cannot be true is taken as untold."""
     if type(value) is not int:
-        if not value:
+        if not value or value is True:
             return 0
         try:
             value = int(value)
@@ -119,7 +121,7 @@ def _table(value: Any) -> Json:
 
 def _add_media(details: Json, side: str, units: dict[str, float]) -> None:
     for medium in ("audio", "image", "video"):
-        if count := _count(details.get(f"{medium}_tokens")):
+        if count := count_of(details.get(f"{medium}_tokens")):
             units[f"{medium}_{side}"] = count
 
 
@@ -139,7 +141,7 @@ def _add_unlisted(name: str, value: Any, units: dict[str, float], depth: int) ->
 
 
 def _add(unit: str, value: Any, units: dict[str, float]) -> None:
-    if unit and (count := _count(value)):
+    if unit and (count := count_of(value)):
         units[unit] = units.get(unit, 0) + count
 
 

@@ -18,7 +18,7 @@ from seawall_machines.ticket import Ending, Payload
 from ..actors.lease import Lease
 from ..apis.codec import encode
 from ..apis.conversation import STATE, ChatRequest, Reply
-from ..apis.extent import extent_of
+from ..apis.extent import choices_of, extent_of
 from ..apis.reader import Reader
 from ..apis.registry import APIS
 from ..apis.sizes import output_limit, prefix_keys, with_output_limit
@@ -45,6 +45,10 @@ class ChatPayload(Payload):
         if not request.body.keys().isdisjoint(_EFFORTS):
             self.kind = (is_stream, size, *_efforts(request.body))
         self._ledger = ref(ledger)  # a cycle would keep the prompt until the next collection
+
+    @property
+    def choices(self) -> int:
+        return choices_of(self._request.body)
 
     @cached_property
     def extent(self) -> Extent:

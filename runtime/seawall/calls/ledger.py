@@ -236,12 +236,12 @@ def _charged(
         return (seen, seen) if meter is None else (_FREE, _FREE)
     is_counted = fate is Fate.WHOLE and seen.input_tokens > 0 and not seen.estimated
     charge = None
-    if meter and (is_counted or seen.cost is not None):
-        charge = meter.counted(seen, seconds)
+    if meter and (is_counted or (fate is Fate.WHOLE and seen.cost is not None)):
+        charge = meter.counted(seen, meter.habits_of(lease.demand), lease.payload.choices, seconds)
         if type(seen) is Usage and is_counted:
             return charge, charge
     elif meter and (extent := lease.payload.extent):
-        charge = meter.estimated(seen, extent, seconds, fate)
+        charge = meter.estimated(seen, meter.habits_of(lease.demand), extent, seconds, fate)
     shown = plain(seen)
     if seen.estimated or outcome != "success":
         shown = with_prompt(shown, lease.demand.prompt_tokens)

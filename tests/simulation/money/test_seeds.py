@@ -19,8 +19,8 @@ def test_seeds(first):
     assert not faults, "\n".join(faults)
 
 
-def charge_what_arrived(estimated, self, seen, *rest):
-    return replace(self.counted(seen, 1), estimated=True)
+def charge_what_arrived(estimated, self, seen, habits, *rest):
+    return replace(self.counted(seen, habits, 1, 1), estimated=True)
 
 
 def see_no_file(extent_of, *arguments):

@@ -16,7 +16,6 @@ import anyio
 
 import seawall
 from seawall.lab import Answer, Hang, Provider, SimulatedTransport
-from seawall.serve.secret import secret_for
 from tests.workers.redis_process import RedisServer
 
 WRITTEN_AT = 1_800_000_000  # on 2027-01-15
@@ -45,6 +44,8 @@ async def spend(store, is_killed):
             os.kill(os.getpid(), 9)
         for tenant in ("acme", "acme", "équipe", None):
             await runtime.generate("Hi", model="a", tenant=tenant, max_tokens=1000)
+    from seawall.serve.secret import secret_for  # as the release has it
+
     await secret_for(store)
 
 

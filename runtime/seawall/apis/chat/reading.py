@@ -2,6 +2,7 @@
 
 import json
 import re
+from math import inf
 from typing import Any
 
 import msgspec
@@ -58,12 +59,12 @@ class _Choice(Struct, gc=False):
     delta: _Message | None = None
     message: _Message | None = None
     finish_reason: str | None = None
-    usage: Json | None = None  # where Kimi's streams have it
+    usage: Any = None  # where Kimi's streams have it
     error: Any = None
 
 
 class _Groq(Struct, gc=False):
-    usage: Json | None = None
+    usage: Any = None
 
 
 class _Status(Struct, gc=False):
@@ -72,7 +73,7 @@ class _Status(Struct, gc=False):
 
 class _Completion(Struct, gc=False):
     choices: list[_Choice] | None = None
-    usage: Json | None = None
+    usage: Any = None
     service_tier: Any = None
     x_groq: _Groq | None = None
     error: Any = None
@@ -126,8 +127,8 @@ class ChatTurn(Turn):
         parts = (m.content or m.tool_calls or m.reasoning_content or m.reasoning for m in said)
         return sum(len(encode(part)) for part in parts if part)
 
-    def _count(self, stated: Json | None, completion: _Completion) -> None:
-        if stated:
+    def _count(self, stated: Any, completion: _Completion) -> None:
+        if stated and type(stated) is dict:
             self.usage = read_usage(stated, completion.service_tier)
 
     def _take(self, completion: _Completion, data: bytes, whole: bool) -> None:
@@ -158,6 +159,8 @@ class ChatTurn(Turn):
             elif message.content or message.tool_calls:
                 self._unfinished.add(index)
                 self.finished = False
+        if stated:
+            self.counted_outputs = inf if whole or self.finished else self.outputs
         if whole and first is _EMPTY:
             self.check()  # this raises a more exact error if the finish reason gives one
             raise self.failure("the reply's choice holds no message")

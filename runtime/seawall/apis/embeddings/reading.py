@@ -3,6 +3,7 @@
 import sys
 from array import array
 from math import isfinite
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -10,7 +11,7 @@ from msgspec import Struct
 from seawall_machines.failures.errors import AgentError
 from seawall_machines.records import Usage
 
-from ..codec import UNREADABLE, Json
+from ..codec import UNREADABLE
 from ..turn import Turn
 from ..usage import read_usage
 from .vectors import Vector
@@ -23,7 +24,7 @@ class _Item(Struct, gc=False):
 
 class _Answer(Struct, gc=False):
     data: list[_Item] | None = None
-    usage: Json | None = None
+    usage: Any = None
 
 
 _decoder = msgspec.json.Decoder(_Answer)
@@ -45,7 +46,7 @@ class EmbeddingsTurn(Turn):
             answer = _decoder.decode(body)
         except UNREADABLE as error:
             raise self.failure(f"the reply is cut short or is not embeddings: {error}") from None
-        if answer.usage:
+        if type(answer.usage) is dict:
             usage = read_usage(answer.usage)
             self.usage = Usage(usage.input_tokens or usage.total_tokens, cost=usage.cost)
         if (items := answer.data) is None:

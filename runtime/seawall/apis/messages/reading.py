@@ -1,6 +1,7 @@
 """Reading Anthropic's messages."""
 
 import json
+from math import inf
 from typing import Any
 
 import msgspec
@@ -40,7 +41,7 @@ class _Event(Struct, gc=False):
     content: list[dict[str, Any]] | None = None
     stop_reason: str | None = None
     incomplete: Any = None  # a block that has stopped is to be left out
-    usage: Json | None = None
+    usage: Any = None
     error: Any = None
 
 
@@ -85,6 +86,8 @@ class MessagesTurn(Turn):
         if kind == "content_block_start" and event.content_block:
             return self._open(event.index, event.content_block, data)
         self._count(event.message.usage if event.message else event.usage)
+        if kind == "message_start":
+            self.counted_outputs = 0
         if event.error or kind == "error":
             raise self.reported(data)
         calls: tuple[ToolCallDelta, ...] = ()
@@ -172,9 +175,11 @@ class MessagesTurn(Turn):
                 self.stop("length")
             self.finished = True
 
-    def _count(self, usage: Json | None) -> None:
+    def _count(self, usage: Any) -> None:
         """Counts are cumulative, and an event may leave out those that have not changed."""
-        if usage:
+        if type(usage) is dict:
+            if self.outputs and usage.get("output_tokens"):
+                self.counted_outputs = inf
             if self._stated:  # some gateways write a zero for a count that they leave out
                 has_prompt = any(map(usage.get, _PROMPT))
                 news = {k: v for k, v in usage.items() if v or (has_prompt and v is not None)}

@@ -31,7 +31,7 @@ class _Event(Struct, gc=False):
     output: list[Json] | None = None
     incomplete_details: _Details | None = None
     max_output_tokens: int | msgspec.UnsetType | None = msgspec.UNSET
-    usage: Json | None = None
+    usage: Any = None
     service_tier: Any = None
     error: Any = None
 
@@ -231,7 +231,7 @@ class ResponsesTurn(Turn):
         return bool(limit and self.usage.output_tokens == int(limit[0]))
 
     def _count(self, response: _Event) -> None:
-        if response.usage:
+        if type(response.usage) is dict:
             items = [
                 each
                 for each in self._output or response.output or ()
