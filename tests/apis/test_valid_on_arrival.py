@@ -438,3 +438,20 @@ async def test_what_cannot_be_carried_over_is_refused_by_name(request_, dialect,
         with pytest.raises(seawall.ValidationError, match=why):
             await runtime.generate(request_)
     assert not wire.requests
+
+
+async def test_a_files_name_reaches_anthropic():
+    file = {"filename": "old.pdf", "file_data": f"data:application/pdf;base64,{PDF}"}
+    sent = await arriving(chat(messages=[user({"type": "file", "file": file})]), "anthropic")
+    assert sent["messages"][0]["content"][0]["title"] == "old.pdf"
+
+
+async def test_a_blank_stop_sequence_skips_anthropic():
+    with pytest.raises(seawall.ValidationError, match="only white space"):
+        await arriving(chat(stop=["END", "\n"]), "anthropic")
+
+
+async def test_adjacent_items_are_one_message():
+    items = [{"role": role, "content": n} for role in ("developer", "assistant") for n in "abc"]
+    sent = await arriving(responses(input=[*items, HI]), "openai")
+    assert [each["content"] for each in sent["messages"]] == ["a\n\nb\n\nc"] * 2 + ["Hi"]

@@ -1,8 +1,12 @@
 """Every tenant's actor and budget, and what a reload does to the calls that they hold."""
 
 from collections.abc import Awaitable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+import anyio
 
 from seawall_machines.admission.tenant import TenantState
 from seawall_machines.config import TenantConfig
@@ -36,6 +40,7 @@ class Tenants:
         self.budgets: dict[str, BudgetState] = {}  # these outlive their actors, and their config
         self.books: Books | None = None
         self._supervisor = supervisor
+        self._turns: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._listed: Mapping[str, TenantConfig] = {}
         self._meters: dict[tuple[object, ...], tuple[Meter, ...]] = {}
 
@@ -65,6 +70,10 @@ class Tenants:
         """Wait, if need be, until no kill could lose what the tenant has just spent."""
         if self.books and (budget := self.budgets.get(name)) and budget.is_uncovered:
             await self.books.cover(budget)
+
+    def turn_of(self, name: str | None) -> AbstractAsyncContextManager[object]:
+        """For work that waits for something scarce, of which a tenant may hold only one."""
+        return self._turns.setdefault(name, anyio.Lock()) if name else nullcontext()
 
     def _refuse(self, lease: Lease, error: AgentError) -> bool:
         self._supervisor.interrupt(lease, Ending.ABANDONED, error)

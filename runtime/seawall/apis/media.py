@@ -2,6 +2,7 @@
 
 from .codec import Json
 
+UNNAMED = "document.pdf"  # OpenAI wants a name for every file
 # How each type of file begins, in base64.
 _OPENINGS = {
     "iVBOR": "image/png",
@@ -21,7 +22,7 @@ def file_part(source: str, name: str | None = None) -> Json:
         return {"type": "file", "file": {"file_url": source}}
     if kind := type_of_data(source):
         source = f"data:{kind};base64,{source}"
-    return {"type": "file", "file": {"filename": name or "document.pdf", "file_data": source}}
+    return {"type": "file", "file": {"filename": name or UNNAMED, "file_data": source}}
 
 
 def content_of(parts: list[Json]) -> str | list[Json]:

@@ -21,16 +21,18 @@ def _words(text: str) -> frozenset[str]:
 _DATA = _words(
     "metadata client_metadata labels trace headers chat_template_kwargs logit_bias"
     " response_format json_schema schema input_schema output_schema input_examples"
+    " structured_outputs guided_json guided_choice guided_regex guided_grammar"
 )
 # nor what a past turn quotes, or has a model's or a tool's words in.
 _QUOTED = _words(
     "annotations citations logprobs results executed_tools arguments action actions operation error"
+    " parsed parsed_arguments parsed_output"  # the SDKs send back their own reading of a turn
 )
 _TEXTS = _words(
     "type role input output instructions system user safety_identifier stop stop_sequences thinking"
     " reasoning refusal summary transcript data source origin title namespace filename file_name"
     " stdout stderr lines code command query queries result fingerprint grammar definition"
-    " prompt_cache_key routing_key cache_salt authorization authorization_token"
+    " prompt_cache_key routing_key cache_salt authorization authorization_token current_url"
 )
 _TEXT_ENDINGS = _words("text content description name names label signature domains tools")
 _COMMON = _words("type role text content name description call_id tool_call_id tool_use_id")
@@ -144,6 +146,8 @@ class Names:
         if kind is str:
             if role is not _TEXT:
                 self._text(Place(holder, name, name, parent), value, role)
+            elif name == "data" and holder.get("type") != "text" and _is_private_address(value):
+                self.state.append(Place(holder, name, name, parent))  # in place of base64
             elif value.startswith("seawall:") and name in ("data", "encrypted_content"):
                 self.private.append(Place(holder, name, name, parent))
         elif kind is dict or kind is list:
@@ -179,6 +183,8 @@ def _is_own(holder: Json, name: str, role: Role, parent: str, is_turn: bool) -> 
     """Whether an object or a list is the caller's own data here, though not everywhere."""
     if name == "parameters":
         return holder.get("type") in (None, "function", "tool_search") and bool(parent)
+    if name == "environment":  # it describes the caller's own machine
+        return type(place := holder[name]) is dict and place.get("type") == "local"
     if name == "properties":
         return holder.get("type") == "object"
     if name == "input":
@@ -198,7 +204,8 @@ def _names_state(place: Place, value: str, role: Role) -> bool:
         return not _is_label(place.holder, place.name, place.parent)
     if role is Role.STORE:
         return value not in _SWITCHES
-    if role is Role.DATA or role is Role.QUOTED:
+    is_note = place.key == "context" and place.holder.get("type") == "document"
+    if role is Role.DATA or role is Role.QUOTED or is_note:
         return False
     if role is Role.ADDRESS:  # a bare `url` elsewhere is that of a page that was found or opened
         is_fetched = place.name != "url" or place.parent.endswith(("url", "source", "file"))

@@ -131,6 +131,12 @@ class Chat(Call[T]):
         if self._fixes and (fixes := self._fixes.get(lease.actor.state)):
             lease.actor.upstream.learn(fixes, prepared)
 
+    async def check(self, prepared: Prepared, reply: Reply) -> None:
+        """A slow check takes one of a few processes, which no tenant may have all of."""
+        if prepared.checks:
+            async with self.ledger.supervisor.tenants.turn_of(self.ledger.plan.demand.tenant):
+                await check_answer(prepared, reply)
+
     def signed(self, lease: Lease, reply: Reply) -> Reply:
         endpoint = lease.actor.state
         reply.model, reply.endpoint = endpoint.config.model, endpoint.name
@@ -151,7 +157,7 @@ class Generation(Chat[Reply]):
     async def _attempt_fixed(self, lease: Lease, prepared: Prepared) -> Reply:
         reply = await prepared.client.complete(prepared, partial(self.observe, lease))
         self.accepted(lease, prepared)
-        await check_answer(prepared, reply)
+        await self.check(prepared, reply)
         return reply
 
     def take(self, lease: Lease, result: Reply, is_answer: bool) -> Awaitable[None]:
@@ -184,7 +190,7 @@ class Opening(Chat[Reader]):
             except BaseException:
                 await reader.aclose()
                 raise
-            await check_answer(prepared, reader.reply())
+            await self.check(prepared, reader.reply())
         return reader
 
     async def take(self, lease: Lease, result: Reader, is_answer: bool) -> None:

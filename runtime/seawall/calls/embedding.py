@@ -50,7 +50,7 @@ class Batcher:
         self.texts, self.fields = texts, fields
         self.reference = replicas[0].config
         self.space = space_of(self.reference, fields)
-        self.lengths, self.length_asked = first.lengths, first.length_asked(fields)
+        self.right_length = partial(first.right_length, fields)
         self._size, self._now = first.size, supervisor.timers.now
         allowance = inf
         if len(texts) > 1:  # a search's one query has nothing to cut
@@ -209,9 +209,7 @@ class Embedding(Call[tuple[list[Vector], Usage]]):
         turn, body = await embedder.embed(request, partial(self.observe, lease))
         vectors = turn.vectors(body, len(self._texts))
         length = len(vectors[0])
-        if length != (
-            expected := whole.length_asked or whole.lengths.setdefault(whole.space, length)
-        ):
+        if length != (expected := whole.right_length(length)):
             raise turn.wrong_length(length, expected)
         embedder.takes_base64 &= packed
         return vectors, turn.usage if turn.usage.input_tokens else Usage(estimated=True)

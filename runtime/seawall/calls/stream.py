@@ -181,7 +181,8 @@ class _Flow:
         self._read_at = call.now()
         self._waited += self._read_at - began
         self._silence = self._read_at - lease.silent_since if self._reader.outputs == outputs else 0
-        if not has_more:
+        is_closed = lease.interruption and lease.interruption[0] is Ending.OUTRUN
+        if not (has_more or is_closed):
             call.state, self.reply = CALL[call.state, "end"], self._reader.reply()
             await self._wind_up(call.ledger.succeed(lease, self.reply.usage, self._waited))
         elif lease.interruption:

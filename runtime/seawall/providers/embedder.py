@@ -21,6 +21,8 @@ from .client import ApiClient, OnHeaders
 from .profiles import profile_for
 
 _MAX_REPLY_BYTES = 512 * 2**20  # 2,048 long vectors as indented decimals are half of this
+_SHAPELESS = ("user", "encoding_format")
+_MOST_SHAPES = 1000
 _NO_CONVERSATION = ChatRequest({})
 
 Space = tuple[str, bytes]  # vectors can be compared only within one
@@ -59,7 +61,7 @@ class Embedder(ApiClient):
         self._encoding = usual if chosen == "float" else chosen
         # A model's first endpoint keeps these two for all of its replicas.
         self.size = RequestSize()
-        self.lengths: dict[Space, int] = {}
+        self._lengths: dict[int, int] = {}
 
     def request_for(
         self, texts: list[Text], fields: Json, headers: Mapping[str, str], packed: bool
@@ -75,8 +77,14 @@ class Embedder(ApiClient):
         body["model"], body["input"] = self._config.upstream_model, texts
         return self.post(_NO_CONVERSATION, encode(body), headers).request
 
-    def length_asked(self, fields: Json) -> Any:
-        return (fields | self._config.params).get("dimensions")
+    def right_length(self, fields: Json, given: int) -> Any:
+        """The one asked for, or else the first that came for these fields, as any may shape it."""
+        if asked := (fields | self._config.params).get("dimensions"):
+            return asked
+        shaping = sorted(each for each in fields.items() if each[0] not in _SHAPELESS)
+        if len(self._lengths) > _MOST_SHAPES:  # callers choose the fields
+            self._lengths = {key: each for key, each in self._lengths.items() if not key}
+        return self._lengths.setdefault(hash(encode(shaping)) if shaping else 0, given)
 
     async def embed(
         self, request: httpx.Request, on_headers: OnHeaders

@@ -224,10 +224,10 @@ class Gateway:
         await self._call(exchange, route, body, headers, options, fence)
 
     def _fence(self, caller: Caller, route: str) -> Fence | None:
-        if not (caller.tenant and caller.is_fenced):
+        if not caller.tenant:
             return None
         tags = Tags(self._secrets, caller.tenant, accounts_of(self._runtime))
-        return Fence(tags, APIS[route].custody if route in APIS else None)
+        return Fence(tags, APIS[route].custody if route in APIS else None, caller.is_fenced)
 
     async def _call(
         self,

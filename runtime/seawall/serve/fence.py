@@ -21,10 +21,14 @@ _ITEM_IDS = ("id", "item_id")
 
 
 class Fence:
-    """For one request and its response."""
+    """For one request and its response.
 
-    def __init__(self, tags: Tags, custody: Custody | None) -> None:
-        self._tags, self._custody = tags, custody
+    One that is not closed tags nothing and refuses nothing. It only takes off the tags that its
+    tenant was given while it was.
+    """
+
+    def __init__(self, tags: Tags, custody: Custody | None, is_closed: bool) -> None:
+        self._tags, self._custody, self.is_closed = tags, custody if is_closed else None, is_closed
 
     def _demand(self, name: str, value: object) -> str:
         if (bare := self._tags.own(value)) is None:
@@ -46,7 +50,7 @@ class Fence:
     def _admit_item(self, item: Json) -> bool:
         """False for another's reasoning, which a conversation can do without."""
         kind = item.get("type")
-        if kind == STATE:
+        if kind == STATE and self.is_closed:
             raise Refusal(400, f"`{STATE}` is no type of item")
         is_reference = kind == "item_reference" or (kind is None and "role" not in item)
         for name in ("id", "encrypted_content"):
@@ -54,6 +58,8 @@ class Fence:
                 continue
             if bare := self._tags.own(item[name]):
                 item[name] = bare
+            elif not self.is_closed:
+                continue
             elif is_reference or (name != "id" and kind != "reasoning"):
                 self._demand(name, item[name])
             elif kind == "reasoning" and (name != "id" or not item.get("encrypted_content")):
@@ -67,7 +73,9 @@ class Fence:
         for place in names.state:
             place.put(self._admitted(place))
 
-    def _admitted(self, place: Place) -> str | None:
+    def _admitted(self, place: Place) -> object:
+        if not self.is_closed:
+            return self._tags.own(place.value) or place.value
         if place.is_advisory:
             return self._tags.own(place.value)
         if (place.name, place.parent) == ("session_id", "") and not self._tags.is_on(place.value):

@@ -22,9 +22,13 @@ def guard(body: Json, caller: Caller, fence: Fence | None) -> None:
     found = [(p, p.value if type(p.value) is dict else unseal(p.value)) for p in names.private]
     states = [state for _, state in found if state]
     check_shape({"messages": states})
-    for state in states if fence else ():
+    for state in states if fence and fence.is_closed else ():
         Fence.keep_to_the_turn(state)
-    if (inner := Names({"messages": states})).private:
+    ids = [state.pop("ids", None) for state in states]  # of the turn's own calls
+    inner = Names({"messages": states})
+    for state, own in zip(states, ids, strict=True):
+        state |= {} if own is None else {"ids": own}
+    if inner.private:
         raise Refusal(400, f"`{STATE}` cannot hold another")
     _admit(inner, caller, fence)
     for place, opened in found:

@@ -11,7 +11,7 @@ _LONGEST_ID = 40  # characters that OpenAI allows in a tool call's id
 def from_common(body: Json) -> Json:
     if user := body.get("user"):
         body["user"] = fitted(user, LONGEST_USER)
-    signed: set[str] = set()  # a signature is found by the id that its provider gave the call
+    signed: set[str] = set()  # signed state is found by the id that its provider gave the call
     has_media_in_results = False
     for message in body["messages"]:
         if type(parts := message["content"]) is list:
@@ -20,8 +20,12 @@ def from_common(body: Json) -> Json:
                 raise Untranslatable("chat completions takes no file by its URL; give its data")
         if len(message) == 2:
             continue
-        signed.update(message.get(STATE, {}).get("signatures", ()))
-        ids = [(call, "id") for call in message.get("tool_calls", ())]
+        state, ids = (
+            message.get(STATE, {}),
+            [(call, "id") for call in message.get("tool_calls", ())],
+        )
+        if state.get("signatures") or "reasoning_details" in state.get("fields", ()):
+            signed.update(call["id"] for call, _ in ids)
         for holder, key in [(message, "tool_call_id")] if message["role"] == "tool" else ids:
             if holder[key] not in signed:
                 holder[key] = fitted(holder[key], _LONGEST_ID)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..codec import UNREADABLE, Json, decode
 from ..conversation import STATE, Untranslatable
-from ..media import type_of_data
+from ..media import UNNAMED, type_of_data
 from ..parameters import digest, refuse_the_rest, spread
 
 STATE_ORIGIN = "anthropic"  # signed thinking is good at every host that serves Claude
@@ -15,6 +15,7 @@ _LEAST_BUDGET = 1024  # tokens of thinking
 
 _SAME = ("temperature", "top_p", "top_k", "thinking", "output_config", "cache_control")
 _LONGEST_USER = 256
+_LONGEST_TITLE = 500
 _TEXT_TYPES = ("text/", "application/json", "application/xml")
 _SPEAKERS = ("user", "assistant")
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
@@ -38,6 +39,8 @@ def from_common(request: Json) -> Json:
         raise _no("a temperature above 1")
     if stop := given.pop("stop", None):
         body["stop_sequences"] = [stop] if isinstance(stop, str) else stop
+        if not all(each.strip() for each in body["stop_sequences"]):
+            raise _no("a stop sequence of only white space")
     if user := given.pop("safety_identifier", given.pop("user", None)):
         # Anthropic wants an opaque id, and no email address.
         is_taken = len(user) <= _LONGEST_USER and "@" not in user
@@ -226,7 +229,9 @@ def _document(file: Json) -> Json:
         raise _no("a file of unknown type; give it as a data URL")
     else:
         source = _source(url, ("application/pdf",))
-    return {"type": "document", "source": source}
+    name = file.get("filename") or UNNAMED
+    title = {} if name == UNNAMED else {"title": name[:_LONGEST_TITLE]}
+    return {"type": "document", "source": source, **title}
 
 
 def _source(url: str, accepted: tuple[str, ...]) -> Json:

@@ -46,6 +46,8 @@ def to_common(request: Json) -> Json:
 
 def _conversation(turns: list[Json], tools: Tools) -> list[Json]:
     messages: list[Json] = []
+    backwards = range(len(turns) - 1, -1, -1)
+    last_user = next((place for place in backwards if turns[place]["role"] == "user"), -1)
     for place, turn in enumerate(turns):
         role, content = turn["role"], turn["content"]
         if role == "system":
@@ -53,7 +55,7 @@ def _conversation(turns: list[Json], tools: Tools) -> list[Json]:
                 raise no("an output_config in a message")
             text = _text(content, tools)
             is_passing = turn.get("clear_at") == "next_user_message"
-            if not (is_passing and any(each["role"] == "user" for each in turns[place:])):
+            if not (is_passing and place < last_user):
                 messages.append({"role": role, "content": text})
         elif isinstance(content, str):
             messages.append({"role": role, "content": content})

@@ -51,6 +51,19 @@ def to_common(request: Json) -> Json:
     return body
 
 
+class _Paragraphs(list[str]):
+    """A message's text while items are added to it. Joining at each would take quadratic time."""
+
+
+def _add_text(message: Json, text: str) -> None:
+    if not (before := message["content"]):
+        message["content"] = text
+    elif type(before) is _Paragraphs:
+        before.append(text)
+    else:
+        message["content"] = _Paragraphs((before, text))
+
+
 def _no(what: str) -> Untranslatable:
     return Untranslatable(f"only the Responses API has {what}")
 
@@ -78,6 +91,9 @@ def _messages(instructions: str, items: str | list[Json], functions: Json) -> li
             raise _no(f"the role {role!r}")
         else:
             _instruct(messages, _text(item["content"], "\n\n"))
+    for message in messages:
+        if type(message["content"]) is _Paragraphs:
+            message["content"] = "\n\n".join(message["content"])
     # A turn that was cut short while it reasoned has nothing that another API would take.
     return [each for each in messages if each["content"] is not None or "tool_calls" in each]
 
@@ -97,7 +113,7 @@ def _note_search(messages: list[Json], kind: str, item: Json) -> None:
 
 def _instruct(messages: list[Json], text: str) -> None:
     if len(messages) == 1 and messages[0]["role"] == "system":  # many templates take one
-        messages[0]["content"] += f"\n\n{text}"
+        _add_text(messages[0], text)
     else:
         messages.append({"role": "system", "content": text})
 
@@ -111,8 +127,7 @@ def _extend_turn(messages: list[Json], kind: str, item: Json, functions: Json) -
         messages.append({"role": "assistant", "content": None})
     turn = messages[-1]
     if kind == "message":
-        text = _text(item["content"], "")
-        turn["content"] = f"{turn['content']}\n\n{text}" if turn["content"] else text
+        _add_text(turn, _text(item["content"], ""))
     elif kind in ("function_call", "custom_tool_call"):
         name = flat_name(item.get("namespace"), item["name"])
         if name not in functions and item["name"] in functions:
