@@ -85,7 +85,8 @@ class BudgetState:
         extent = ticket.payload.extent
         assert extent
         quotes = [meter.quote(extent, ticket.demand) for meter in meters]
-        ceiling, reserve, _, likely, per_second = map(max, zip(*map(astuple, quotes), strict=True))
+        figures = map(max, *map(astuple, quotes)) if len(quotes) > 1 else astuple(quotes[0])
+        ceiling, reserve, _, likely, per_second = figures
         # With no limit on output, a whole ceiling would make the calls of a small budget go singly.
         # Holding a share of what is left bounds how many can overrun at once, in all processes.
         share = (self.budget.usd - self.spent) / self._tuning.overbooked

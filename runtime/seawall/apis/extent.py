@@ -4,9 +4,11 @@ Only what is listed here is taken to cost no more than its text. Anything else, 
 stored state, a hosted tool or a field that is new, may bring in as much as the model can read.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from string import ascii_letters
 from typing import Any
+
+from msgspec import Raw
 
 from seawall_machines.records import Extent
 
@@ -16,6 +18,7 @@ from .usage import count_of, surcharge_for, tier_of
 _MOST_AN_IMAGE = 50_000  # tokens; gpt-4o-mini counts up to 48,169
 _LIKELY_AN_IMAGE = 5_000
 _WORDS = f"{ascii_letters} ".encode()  # any other byte may well be a token
+_SAMPLE = 4096  # bytes, spread over a long text
 _DEEPEST = 50
 
 _CONVERSATION = ("messages", "input", "system", "instructions")
@@ -54,7 +57,7 @@ def extent_of(body: Mapping[str, Any], output: int | None = None) -> Extent:
     for name, value in body.items():
         if value is not None and name not in _SETTINGS:
             survey.field(name, value)
-    text = text_extent(survey.texts) if survey.texts else Extent()
+    text = text_extent(survey.texts)
     return Extent(
         most_prompt=text.most_prompt + survey.images * _MOST_AN_IMAGE,
         likely_prompt=text.likely_prompt + survey.images * _LIKELY_AN_IMAGE,
@@ -81,10 +84,15 @@ def _at_most(count: Any) -> int:
     return count_of(count) or LARGEST_COUNT
 
 
-def text_extent(texts: object) -> Extent:
+def text_extent(texts: Sequence[object]) -> Extent:
     """Of texts that get no answer. A token is at least a byte, and in words seldom under two."""
-    text = encode(texts)
-    return Extent(len(text), (len(text) + len(text.translate(None, _WORDS))) // 2, 0)
+    strings = [each for each in texts if type(each) is str]
+    text = "    ".join(strings).encode(errors="surrogatepass")  # with room for a template's marks
+    if len(strings) < len(texts):
+        text += encode([each for each in texts if type(each) is not str])
+    sample = text[:: len(text) // _SAMPLE | 1]
+    dense = len(sample.translate(None, _WORDS)) / (len(sample) or 1)
+    return Extent(len(text), int(len(text) * (1 + dense) / 2), 0)
 
 
 class _Survey:
@@ -120,11 +128,24 @@ class _Survey:
                 self.units.add("web_search")
 
     def _part(self, part: Any, depth: int) -> None:
-        if type(part) is not dict and (isinstance(part, Mapping) or hasattr(part, "model_dump")):
-            part = plain(part)
-        if isinstance(part, list | tuple) and depth:
+        if type(part) is list and depth:
+            texts = self.texts
             for each in part:
-                self._part(each, depth - 1)
+                # Most messages and parts are these, which this spares two calls.
+                if type(each) is dict and len(each) == 2:
+                    if "role" in each and "content" in each:
+                        texts.append(each["role"])
+                        each = each["content"]
+                    elif each.get("type") == "text" and "text" in each:
+                        each = each["text"]
+                if type(each) is str or type(each) is Raw:
+                    texts.append(each)
+                else:
+                    self._part(each, depth - 1)
+        elif type(part) is not dict and isinstance(part, Mapping | list | tuple) and depth:
+            self._part(plain(part) if isinstance(part, Mapping) else [*part], depth - 1)
+        elif hasattr(part, "model_dump") and depth:
+            self._part(plain(part), depth - 1)
         elif type(part) is not dict:
             self.texts.append(part)
         elif (kind := part.get("type")) in _IMAGES:
