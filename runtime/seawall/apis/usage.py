@@ -5,7 +5,7 @@ known here is kept as a unit with no price, which is then charged at a guess and
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from seawall_machines.records import Itemised, Usage
@@ -30,8 +30,10 @@ _COUNTS = frozenset(
 _KNOWN = _COUNTS | {
     *_READ,
     *("cache_creation_input_tokens", "cache_creation", "iterations", "reasoning_tokens"),
-    *("prompt_cache_miss_tokens", "audio_prompt_tokens", "context_details", "cost", "cost_details"),
+    *("prompt_cache_miss_tokens", "audio_prompt_tokens", "context_details", "cost_details"),
+    *("service_tier", "speed", "inference_geo"),
 }
+_COSTS = frozenset(("cost", "estimated_cost", "cost_in_usd_ticks", "is_byok"))
 # Prepaid capacity is priced as the standard tier is.
 _STANDARD = (
     *(None, "", "auto", "default", "standard", "standard_only"),
@@ -45,7 +47,7 @@ _FREE_TOOLS = (
 )
 
 
-def read_usage(stated: Json, service_tier: Any = None, output: Iterable[Json] = ()) -> Usage:
+def read_usage(stated: Json, service_tier: Any = None, output: Sequence[Json] = ()) -> Usage:
     """`output` has the answer's items, where only they show the hosted tools that were used."""
     get = stated.get
     prompt = count_of(get("prompt_tokens") or get("input_tokens"))
@@ -82,13 +84,15 @@ def read_usage(stated: Json, service_tier: Any = None, output: Iterable[Json] = 
     if hour := count_of(_table(get("cache_creation")).get("ephemeral_1h_input_tokens")):
         units["cache_write_1h"] = hour
     for name in stated.keys() - _KNOWN:
-        _add_unlisted(name, stated[name], units, _DEEPEST)
-    for unit, count in Counter(map(_hosted_unit, output)).items():
+        if name not in _COSTS:
+            _add_unlisted(name, stated[name], units, _DEEPEST)
+    for unit, count in Counter(map(_hosted_unit, output)).items() if output else ():
         if unit:
             units[unit] = max(count, units.get(unit, 0))
     tier = tier_of(get("speed"), get("service_tier"), service_tier)
     passes, surcharge = _passes(stated), surcharge_for(get("inference_geo"))
-    counts = prompt, answer, read, reasoning, written, False, _stated_cost(stated)
+    cost = None if _COSTS.isdisjoint(stated) else _stated_cost(stated)
+    counts = prompt, answer, read, reasoning, written, False, cost
     if units or tier or passes or surcharge != 1:
         return Itemised(*counts, tuple(sorted(units.items())), tier, passes, surcharge)
     return Usage(*counts)
@@ -96,7 +100,10 @@ def read_usage(stated: Json, service_tier: Any = None, output: Iterable[Json] = 
 
 def tier_of(*names: Any) -> str:
     """The first that is not the standard service tier, or else ""."""
-    return next((name for name in names if type(name) is str and name not in _STANDARD), "")
+    for name in names:
+        if type(name) is str and name not in _STANDARD:
+            return name
+    return ""
 
 
 def surcharge_for(inference_geo: Any) -> float:

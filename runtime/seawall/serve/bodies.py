@@ -17,7 +17,7 @@ MAX_MARKS = 1_000_000  # commas and opening brackets, which bound the values tha
 MAX_VALUES = 250_000  # besides the token ids of texts to embed
 MAX_FIELDS = 256  # at the top of a body; it is also the most characters in the name of one
 
-_NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
+_NOT_MARKS = bytes(set(range(256)) - set(b",[{\\"))
 _ESCAPED_MARKS = (b"\\u002c", b"\\u002C", b"\\u005", b"\\u007")
 _CONTENT = (str, Raw, list, type(None))
 _NUMBER = ((int, float), "a number")
@@ -81,9 +81,12 @@ def texts_in(body: Json) -> int:
 
 def check_marks(content: bytes) -> None:
     """Escaped ones count too, as a tool call's arguments are decoded twice."""
-    if len(content) > MAX_MARKS:
-        escaped = sum(map(content.count, _ESCAPED_MARKS)) if b"\\u00" in content else 0
-        if len(content.translate(None, _NOT_MARKS)) + escaped > MAX_MARKS:
+    if len(content) <= 2 * MAX_MARKS:  # nearly each needs a byte beside it
+        return
+    kept = content.translate(None, _NOT_MARKS)  # with the backslashes, as any may escape one
+    if len(kept) > MAX_MARKS:
+        escaped = sum(map(content.count, _ESCAPED_MARKS))
+        if len(kept) - kept.count(b"\\") + escaped > MAX_MARKS:
             raise Refusal(413, f"the body has more than {MAX_MARKS:,} commas and opening brackets")
 
 

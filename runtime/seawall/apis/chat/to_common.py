@@ -23,18 +23,19 @@ def to_common(body: Json) -> Json:
     messages = body["messages"]
     if system := body.pop("system", None):
         messages.insert(0, {"role": "system", "content": system})
-    old_call = ""
+    last_call = ""
     for place, message in enumerate(messages):
         if type(content := message.get("content")) is list:
             message["content"] = [_part(p) for p in content if p["type"] not in _REASONING_PARTS]
         if len(message) == 2:
             continue
         if call := message.pop("function_call", None):
-            old_call = f"call_{place}"
-            message["tool_calls"] = [{"id": old_call, "type": "function", "function": call}]
+            message["tool_calls"] = [{"id": f"call_{place}", "type": "function", "function": call}]
+        # A `Reply` has its call in `tool_calls`, whichever form the request was in.
+        if calls := message.get("tool_calls"):
+            last_call = calls[0]["id"]
         elif message["role"] == "function":
-            message |= {"role": "tool", "tool_call_id": old_call or _last_call(messages[:place])}
-            old_call = ""
+            message |= {"role": "tool", "tool_call_id": last_call}
     if messages[-1].get("prefix") or body.get("continue_final_message"):
         raise Untranslatable("another API cannot be asked to continue a final assistant turn")
     return body
@@ -52,11 +53,6 @@ def _tools(body: Json) -> None:
     for tool in body.get("tools") or ():
         if "function" in tool:
             tool["type"] = "function"  # Mistral lets it be left out
-
-
-def _last_call(messages: list[Json]) -> str:
-    """A `Reply` has its call in `tool_calls`, whichever form the request was in."""
-    return str(next((m["tool_calls"][0]["id"] for m in messages[::-1] if m.get("tool_calls")), ""))
 
 
 def _part(part: Json) -> Json:

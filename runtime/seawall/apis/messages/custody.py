@@ -41,6 +41,13 @@ def _may_name_files(parts: Any, depth: int = 3) -> bool:
     for part in parts if type(parts) is list else (parts,):
         fields = part if type(part) is dict else getattr(part, "__dict__", {})  # an SDK's block
         inner = fields.get("content") or fields.get("source")
+        if (
+            type(inner) is list
+            and len(inner) == 1
+            and type(inner[0]) is dict
+            and "text" in inner[0]
+        ):
+            inner = None  # most turns are this
         is_nested = inner and type(inner) is not str and depth
         if "file_id" in fields or (is_nested and _may_name_files(inner, depth - 1)):
             return True
