@@ -175,7 +175,7 @@ class Supervisor:
         if self.is_closed:
             self.interrupt(lease, Ending.ABANDONED, ClosedError("the runtime is closed"))
             return
-        if plan.revocation and (error := plan.revoked):
+        if error := plan.revoked:
             self.interrupt(lease, Ending.ABANDONED, error)
             return
         if lease.demand.tenant and not self.tenants.admit(lease):

@@ -92,9 +92,9 @@ class Tenants:
 
     def _meters_for(self, lease: Lease) -> tuple[Meter, ...] | AgentError:
         """Of the endpoints that it can reach, unless all are free; or why it can't be counted."""
-        plan, extent = lease.plan, lease.payload.extent
+        plan = lease.plan
         directory = self._supervisor.directory_of(plan)
-        key = (needs_output := plan.demand.output_limit != 0), plan.demand.tenant, *plan.reach_key
+        key = (needs_output := plan.demand.output_limit != 0), *plan.reach_key
         if (found := self._meters.get(key)) is None:
             endpoints = plan.reach()
             for each in endpoints:
@@ -104,9 +104,11 @@ class Tenants:
                 self._meters.clear()
             found = tuple(dict.fromkeys(directory.actors[each.name].meter for each in endpoints))
             found = self._meters[key] = () if all(each.is_free for each in found) else found
-        if found and extent is None:
+        if not found:
+            return found
+        if (extent := lease.payload.extent) is None:
             return _uncountable("nothing tells what this operation costs; give `usage` or `tokens`")
-        if found and extent and extent.outlives and not lease.payload.is_stream:
+        if extent.outlives and not lease.payload.is_stream:
             return _uncountable(
                 "a `background` response reports its usage to nobody; leave that out, or stream it"
             )

@@ -13,6 +13,7 @@ from msgspec import Raw
 from seawall_machines.records import Extent
 
 from .codec import LARGEST_COUNT, encode, plain
+from .conversation import STATE
 from .usage import count_of, surcharge_for, tier_of
 
 _MOST_AN_IMAGE = 50_000  # tokens; gpt-4o-mini counts up to 48,169
@@ -26,7 +27,7 @@ _SHOWN = ("functions", "tool_choice", "response_format", "text", "output_config"
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 _SETTINGS = frozenset(
     (
-        *("model", "stream", "stream_options", "n", "anthropic_version", "seawall_state"),
+        *("model", "stream", "stream_options", "n", "anthropic_version", STATE),
         *("stop", "stop_sequences", "best_of", "repeat_penalty", "repeat_last_n", "ignore_eos"),
         *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
         *("frequency_penalty", "presence_penalty", "repetition_penalty", "verbosity"),
@@ -46,8 +47,7 @@ _TEXTS = (
 _CALLS = ("function", "custom", "tool_use", "function_call", "custom_tool_call")
 _IMAGES = ("image", "image_url", "input_image")
 _OWN_TOOLS = (None, "function", "custom", "namespace", "local_shell", "apply_patch")
-# What a type costs besides, by a word in it.
-_UNITS_OF_PARTS = {"audio": "audio_input"}
+# What a tool costs besides, by a word in its type.
 _UNITS_OF_TOOLS = {"image": "generated_image", "search": "web_search", "": "hosted_tool"}
 
 
@@ -158,14 +158,15 @@ class _Survey:
             self._turn(part, depth)
         else:
             self.is_open = True
-            self.units |= {unit for word, unit in _UNITS_OF_PARTS.items() if word in str(kind)}
+            if "audio" in str(kind):
+                self.units.add("audio_input")
             self._cache(part.get("cache_control"))
 
     def _turn(self, part: dict[str, Any], depth: int) -> None:
         # A reasoning item with no content is looked up by its id.
         self.is_open |= part.get("type") == "reasoning" and not part.get("encrypted_content")
         for name, value in part.items():
-            if type(value) is str or name in ("annotations", "citations", "seawall_state"):
+            if type(value) is str or name in ("annotations", "citations", STATE):
                 self.texts.append(value)
             elif name == "cache_control":
                 self._cache(value)

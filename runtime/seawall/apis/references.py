@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .codec import Json
+from .conversation import STATE
 
 
 def _words(text: str) -> frozenset[str]:
@@ -151,7 +152,7 @@ class Names:
             elif value.startswith("seawall:") and name in ("data", "encrypted_content"):
                 self.private.append(Place(holder, name, name, parent))
         elif kind is dict or kind is list:
-            if name == "seawall_state":
+            if name == STATE:
                 self.private.append(Place(holder, name, name, parent))
             elif not (role is Role.DATA or _is_own(holder, name, role, parent, is_turn)):
                 self._within(value, name, role, parent, is_turn)

@@ -20,10 +20,8 @@ def from_common(body: Json) -> Json:
                 raise Untranslatable("chat completions takes no file by its URL; give its data")
         if len(message) == 2:
             continue
-        state, ids = (
-            message.get(STATE, {}),
-            [(call, "id") for call in message.get("tool_calls", ())],
-        )
+        state = message.get(STATE, {})
+        ids = [(call, "id") for call in message.get("tool_calls", ())]
         if state.get("signatures") or "reasoning_details" in state.get("fields", ()):
             signed.update(call["id"] for call, _ in ids)
         for holder, key in [(message, "tool_call_id")] if message["role"] == "tool" else ids:
