@@ -20,6 +20,7 @@ from .agents.events import (
     TurnStarted as TurnStarted,
 )
 from .agents.journal import Journal as Journal
+from .agents.lookalikes import step_key as step_key
 from .agents.loop.frame import RunContext as RunContext, run_context as run_context
 from .agents.results import (
     AgentResult as AgentResult,
@@ -128,15 +129,18 @@ from .workers import (
     JobRequest as JobRequest,
     JobResult as JobResult,
     JobState as JobState,
+    JobStep as JobStep,
     Schedule as Schedule,
     Wait as Wait,
     Worker as Worker,
     open_queue as open_queue,
     open_queue_sync as open_queue_sync,
 )
+from .workers.testing import TestQueue as TestQueue, open_test_queue as open_test_queue
 from .workflows import (
     Workflow as Workflow,
     job_result as job_result,
+    patched as patched,
     receive as receive,
     restart as restart,
     sleep as sleep,

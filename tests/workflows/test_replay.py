@@ -97,7 +97,7 @@ async def test_an_interrupted_agent_goes_on_from_its_last_tool(path, in_a_step):
 
 
 @pytest.mark.parametrize(
-    "change", ["argument", "function", "inserted", "removed", "concurrent", "prompt"]
+    "change", ["argument", "function", "inserted", "removed", "concurrent", "model"]
 )
 async def test_changed_code_stops_the_job_before_it_acts_and_can_be_restored(path, change):
     done, do = effects()
@@ -119,7 +119,7 @@ async def test_changed_code_stops_the_job_before_it_acts_and_can_be_restored(pat
                     tasks.start_soon(step, do, "a")
             await step(other if change == "function" else do, "b" if change == "argument" else "a")
             if change != "removed":
-                await b.runtime.generate("two")
+                await b.runtime.generate("one", model="a" if change == "model" else None)
         except Exception:
             await step(do, "caught")
         return "wrong"
@@ -130,9 +130,14 @@ async def test_changed_code_stops_the_job_before_it_acts_and_can_be_restored(pat
         await b.queue.send("j", "right")
         async with b.work(new):
             error = (await b.reaches("dead")).errors[-1]
-        named = (
-            "flow:1 was 'generate'" if change in ("removed", "prompt") else "flow:0 was 'step do'"
-        )
+        named = {
+            "argument": "flow:0 was 'step do', and now the code asks for it with another argument 1",
+            "function": "flow:0 was 'step do', and now the code asks for 'step other'",
+            "inserted": "flow:0 was 'step do', and now the code asks for it with another argument 1",
+            "removed": "flow:1 was 'generate', and now the code does not reach it",
+            "concurrent": "flow:1 was 'generate', and now the code asks for 'step do'",
+            "model": "flow:1 was 'generate', and now the code asks for it with another model",
+        }[change]
         assert error.code == "WORKFLOW_CHANGED" and named in error.message
         await b.queue.retry("j")
         async with b.work(old):
@@ -333,10 +338,7 @@ async def test_a_lambda_never_takes_the_result_of_one_that_captured_another_valu
         await b.reaches("waiting")
         names.reverse()
         await b.queue.send("j", 1)
-        assert (await b.reaches("dead")).errors[-1].code == "WORKFLOW_CHANGED"
-        names.reverse()
-        await b.queue.retry("j")
-        assert await b.text() == '{"ann":"ann","bob":"bob"}'
+        assert await b.text() == '{"bob":"bob","ann":"ann"}'
 
 
 @pytest.mark.only_on("asyncio")

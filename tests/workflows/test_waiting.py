@@ -128,7 +128,8 @@ async def test_branches_that_ask_the_same_keep_their_own_results(path, limit):
 
         async def branch(n):
             async with lock:
-                got[n] = (await step(do, "same"), (await b.runtime.generate("same")).text)
+                with seawall.step_key(n):
+                    got[n] = (await step(do, "same"), (await b.runtime.generate("same")).text)
             order.append(n)
 
         async with anyio.create_task_group() as tasks:
@@ -266,7 +267,7 @@ async def test_a_restart_empties_the_journal_and_keeps_the_messages(store):
         async with b.work(flow):
             job = await b.reaches("waiting")
         assert (job.request.prompt, job.restarts, len(set(keys))) == ("go a b c", 3, 4)
-        assert [*await b.queue.store.steps("j")] == ["flow:0"]
+        assert [each.state for each in await b.queue.steps("j")] == ["finished", "unfinished"]
         assert not await b.queue.send("j", "a", id="a")
 
 

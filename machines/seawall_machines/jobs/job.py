@@ -55,12 +55,18 @@ MOVES: Moves[JobState] = (
     ("cancel", JobState.QUEUED, JobState.CANCELLED),
     ("cancel", JobState.PARKED, JobState.CANCELLED),
     ("cancel", JobState.RUNNING, JobState.CANCELLED),
+    ("clean up", JobState.QUEUED, JobState.QUEUED),
+    ("clean up", JobState.PARKED, JobState.QUEUED),
+    ("clean up", JobState.WAITING, JobState.QUEUED),
+    ("clean up", JobState.RUNNING, JobState.QUEUED),
     ("retry", JobState.PARKED, JobState.QUEUED),
     ("retry", JobState.DEAD, JobState.QUEUED),
     ("retry", JobState.CANCELLED, JobState.QUEUED),
 )
 _NEXT = Lookup(MOVES)
 
+FORMAT = 3
+_LETTING_GO = 2.5  # seconds in which a worker hears that it has lost a job
 _SUSPECT = 2  # deaths of its worker, after which a job runs alone
 _KEPT_ERRORS = 10
 _FOREVER = 1e10  # seconds; a store keeps only finite times
@@ -143,10 +149,19 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parent: str = ""  # the workflow that started it, and is told when it finishes
     depth: int = 0  # how many ancestors it has
     restarts: int = 0  # times that its workflow began again with an empty journal
+    format: int = 2  # of the store, when its journal began
+    is_cancelled: bool = False  # it runs only to clean up
+    cancels_children: bool = False
 
     def __post_init__(self) -> None:
         if self.result and self.usage == _NO_USAGE:  # the first release kept it only there
             force_setattr(self, "usage", self.result.usage)
+
+    @property
+    def key(self) -> str:
+        """Of its journal. The time tells it from a job that had this id before, or elsewhere."""
+        key = f"{self.id}@{self.submitted:.6f}"
+        return f"{key}#{self.restarts}" if self.restarts else key
 
     @property
     def is_suspect(self) -> bool:
@@ -168,6 +183,11 @@ class Move(Struct, frozen=True):
     job: Job  # as it will be, but for `at` and `token`
     delay: float = 0.0
     clears_steps: bool = False
+
+
+def new_job(id: str, request: JobRequest, now: float, parent: Job | None = None) -> Job:
+    job = Job(id=id, request=request, submitted=now, format=FORMAT)
+    return replace(job, parent=parent.id, depth=parent.depth + 1) if parent else job
 
 
 def allows(job: Job, event: str) -> bool:
@@ -247,11 +267,17 @@ def suspend(job: Job, waits: Sequence[Wait], now: float) -> Move:
 
 def restart(job: Job, request: JobRequest) -> Move:
     job = replace(progress(job), request=request, attempts=0, restarts=job.restarts + 1)
-    return replace(_move(job, "requeue"), clears_steps=True)
+    return replace(_move(job, "requeue", format=FORMAT), clears_steps=True)
 
 
 def cancel(job: Job) -> Move:
-    return _move(job, "cancel")
+    return _move(job, "cancel", is_cancelled=False, cancels_children=False)
+
+
+def clean_up(job: Job, cancels_children: bool, is_held: bool) -> Move:
+    """A cancelled workflow runs once more, when the worker that may hold it has let go."""
+    flags = {"is_cancelled": True, "cancels_children": cancels_children}
+    return _move(progress(job), "clean up", _LETTING_GO * is_held, attempts=0, **flags)
 
 
 def retry(job: Job) -> Move:

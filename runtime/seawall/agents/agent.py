@@ -35,6 +35,7 @@ _AGENT_KEYWORDS = frozenset(
     (
         *("system", "tools", "mcp_servers", "hooks", "max_turns", "max_inner_turns"),
         *("tool_timeout", "max_tool_output", "raise_tool_errors", "output", "max_answer_attempts"),
+        "summarise_at",
     )
 )
 _RUN_KEYWORDS = frozenset(("fallback_model", "journal", "decisions", "context", "max_usage"))
@@ -132,8 +133,14 @@ class Agent:
         launch = self._launch(prompt, **keywords)
         if launch.decisions and journal is None:
             raise ValidationError("decisions need the state, or the journal, of the run that asked")
+        given = (
+            launch.model.keywords["model"],
+            launch.start,
+            launch.tenant,
+            scalar(launch.context),
+        )
         with state.resumed(launch.tenant, launch.decisions) if state else nullcontext():
-            async with recorded_run(launch.start, launch.hidden, journal) as journal, self:
+            async with recorded_run(given, launch.hidden, journal) as journal, self:
                 return await launch.finish(journal)
 
     @takes(run_signature)

@@ -61,7 +61,8 @@ def create_agent(
     max_inner_turns: int = 1000,
     max_usage: MaxUsage | None = None,
     hooks: Hooks | None = None,
-    tool_timeout: float = 300.0,
+    tool_timeout: float | None = None,
+    summarise_at: int | None = None,
     max_tool_output: int = 50_000,
     raise_tool_errors: bool = False,
     timeout: float | None = None,
@@ -81,7 +82,8 @@ def create_agent(
         max_turns=max_turns or 0,
         max_inner_turns=max_inner_turns or 0,
         max_answer_attempts=max_answer_attempts or 0,
-        tool_timeout=tool_timeout or 0,
+        tool_timeout=tool_timeout,
+        summarise_at=summarise_at,
         max_tool_output=max_tool_output or 0,
     )
     for name, given in (("tools", tools), ("mcp_servers", mcp_servers)):
@@ -99,6 +101,7 @@ def create_agent(
         raise_tool_errors,
         answer,
         max_answer_attempts,
+        summarise_at,
     )
     functions = Toolbox([offer_of(tool) for tool in tools], answer.functions if answer else [])
     servers = Servers(runtime, mcp_servers, functions)

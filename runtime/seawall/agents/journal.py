@@ -40,6 +40,9 @@ class Inbox(Protocol):
     async def take(self, topic: str) -> bytes | None:
         """The JSON of the topic's first message, if it has come. Every later run gets the same."""
 
+    async def hear(self, step: str, is_open: bool) -> list[str]:
+        """What has been said to the job's own agent, as that step. If `is_open`, it may be new."""
+
     async def wait(self, waits: Sequence[Wait]) -> None:
         """Return once one of the topics has a message. The job may be cancelled to wait for it."""
 
@@ -48,11 +51,11 @@ current_inbox: ContextVar[Inbox | None] = ContextVar("seawall_inbox", default=No
 
 
 def recorded_run(
-    start: object, hidden: Mapping[str, object], journal: Journal | None
+    given: object, hidden: Mapping[str, object], journal: Journal | None
 ) -> AbstractAsyncContextManager[Journal | None]:
     """The journal for a run: its own, or else a part of that of the workflow that starts it."""
     recorder = current_recorder.get()
-    return recorder.agent_run(start, hidden, journal) if recorder else nullcontext(journal)
+    return recorder.agent_run(given, hidden, journal) if recorder else nullcontext(journal)
 
 
 class Turn(msgspec.Struct, frozen=True):
@@ -80,9 +83,17 @@ def is_in_memory(journal: Journal) -> bool:
     return getattr(journal, "is_in_memory", False)
 
 
+def refusal_of(journal: Journal | None) -> Exception | None:
+    """Why no step may be added, if it is the journal of a workflow's run that has finished."""
+    return getattr(journal, "refusal", None)
+
+
 def recall(journal: Journal | None, step: str, shape: type[T]) -> T | None:
-    if journal is None or (data := journal.steps.get(step)) is None:
-        return None
+    data = None if journal is None else journal.steps.get(step)
+    return None if data is None else decoded(step, data, shape)
+
+
+def decoded(step: str, data: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=shape)
     except ValueError as error:

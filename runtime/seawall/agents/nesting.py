@@ -4,17 +4,18 @@ A tool may run a second agent, and nobody hands that one the job's journal. So t
 context variable, and the inner run keeps its own steps under that step's name.
 
 After a restart the host's code runs again, and may start other runs than it did before. A run goes
-on only from the steps of one that had the same agent and the same prompt. Any other run is new, or
+on only from the steps of one that had the same agent, prompt and key. Any other run is new, or
 else is an earlier one in other words, and nothing tells which. So it is refused for as long as an
 earlier run that called tools has not been started again, since it might repeat what they did.
 """
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
 from hashlib import sha256
+from math import inf
 from threading import Lock, get_ident
 
 import anyio
@@ -23,16 +24,16 @@ import anyio.lowlevel
 import anyio.to_thread
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
-from seawall_machines.failures.errors import ToolExecutionError
+from seawall_machines.failures.errors import ToolExecutionError, ValidationError
+from seawall_machines.jobs.matching import Ask, Matcher
 from seawall_machines.records import Usage
 
 from ..apis.codec import encode
 from ..calls.scope import Scope, call_scope
-from .closures import Captured, Closures
 from .events import ApprovalNeeded
 from .journal import Inbox, Journal, Turn, is_in_memory, recall
+from .lookalikes import Lookalikes, current_step_key
 from .transcript import Json
 
 MAX_DEPTH = 10
@@ -55,11 +56,12 @@ class Start(Struct, frozen=True):
 
 
 class _Begun(Start, frozen=True, omit_defaults=True):
-    captured: Captured = Captured()
+    key: str = ""
 
     @property
-    def kind(self) -> str:
-        return sha256(msgspec.json.encode((self.agent, self.prompt), order="sorted")).hexdigest()
+    def ask(self) -> Ask:
+        start = sha256(msgspec.json.encode((self.agent, self.prompt), order="sorted")).hexdigest()
+        return Ask("agent", (("start", start),), self.key)
 
 
 class Step:
@@ -82,7 +84,9 @@ class Step:
         self._scope = scope
         self._thread, self._loop = get_ident(), anyio.lowlevel.current_token()
         self._lock = Lock()  # plain functions start their runs from other threads
-        self._started: set[int] = set()
+        self._count = 0  # of its runs, once it has started one
+        self.needs_key: ValidationError | None = None  # if it is ever to be resumed
+        self.time_limit: tuple[anyio.CancelScope, float] | None = None  # which its runs suspend
 
     @property
     def usage(self) -> Usage:
@@ -126,52 +130,69 @@ class Step:
             raise self.fatal
         if (journal := self.journal) is None:
             return None
-        begun = msgspec.json.decode(encode(start), type=_Begun)  # as it would be recalled
+        begun = _Begun(start.agent, start.prompt, current_step_key.get())
+        ask = msgspec.json.decode(encode(begun), type=_Begun).ask  # as it would be recalled
         with self._lock:
-            begun = replace(begun, captured=self._closures.see(begun.kind, hidden))
-            number = self._number(begun, journal)
-        name, is_resumed = f"{self.name}:run:{number}", number in self._earlier
-        if not is_resumed:
-            await self.record(name, encode(begun))
-        return InnerJournal(self, journal, name, is_resumed)
-
-    def _number(self, start: _Begun, journal: Journal) -> int:
-        """The number of the earlier run that began in just this way, or else a new one."""
-        left = {n: each for n, each in self._earlier.items() if n not in self._started}
-        same = (
-            number
-            for number, each in left.items()
-            if (each.agent, each.prompt) == (start.agent, start.prompt)
-            and self._closures.match(start.kind, each.captured, start.captured)
+            recorded = self._match(ask, hidden, journal)
+            name = recorded or f"{self.name}:run:{self._count}"
+            self._count += not recorded
+        try:
+            if not recorded:
+                await self.record(name, encode(begun))
+        except BaseException:
+            self._lookalikes.part(ask)
+            raise
+        return InnerJournal(
+            self, journal, name, bool(recorded), partial(self._lookalikes.part, ask)
         )
-        number = next(same, max([-1, *self._earlier, *self._started]) + 1)
-        has_acted = (_has_called_tools(journal, f"{self.name}:run:{each}:") for each in left)
-        if self._closures.has_mismatched or (number not in left and any(has_acted)):
-            self.abort(error := _cannot_match(self.tool))
+
+    def _match(self, ask: Ask, hidden: Mapping[str, object], journal: Journal) -> str | None:
+        """The name of the earlier run that began in just this way, if there is one."""
+        is_resumed, left = bool(self._earlier), self._matcher.left
+        self.needs_key = self._lookalikes.meet(ask, hidden.values()) or self.needs_key
+        error: Exception | None = None
+        if self.needs_key and (is_resumed or not is_in_memory(journal)):
+            error = self.needs_key
+        elif name := self._matcher.claim(ask):
+            return name
+        elif any(_has_called_tools(journal, f"{each}:") for each in left):
+            error = _cannot_match(self.tool)
+        if error:
+            self.abort(error)
             raise error
-        self._started.add(number)
-        return number
+        return None
+
+    def pause_clock(self) -> None:
+        """Its runs have limits of their own, so a default time limit counts only the rest."""
+        if self.time_limit and get_ident() == self._thread:
+            scope, seconds = self.time_limit
+            scope.deadline = inf if self.running else anyio.current_time() + seconds
 
     @cached_property
-    def _closures(self) -> Closures:
-        closures = Closures(self.key)
-        for each in self._earlier.values():
-            closures.learn(each.kind, each.captured)
-        return closures
+    def _lookalikes(self) -> Lookalikes:
+        return Lookalikes()
 
     @cached_property
-    def _earlier(self) -> dict[int, _Begun]:
-        pattern = re.compile(rf"{self.name}:run:(\d+)")
-        names = map(pattern.fullmatch, list(self.journal.steps) if self.journal else ())
-        starts = {int(name[1]): recall(self.journal, name[0], _Begun) for name in names if name}
-        return {number: start for number in sorted(starts) if (start := starts[number])}
+    def _matcher(self) -> Matcher:
+        return Matcher(self._earlier)
+
+    @cached_property
+    def _earlier(self) -> dict[str, Ask]:
+        pattern = re.compile(rf"{re.escape(self.name)}:run:(\d+)")
+        found = map(pattern.fullmatch, list(self.journal.steps) if self.journal else ())
+        names = dict(sorted((int(name[1]), name[0]) for name in found if name))
+        self._count = max(names, default=-1) + 1
+        starts = {name: recall(self.journal, name, _Begun) for name in names.values()}
+        return {name: start.ask for name, start in starts.items() if start}
 
 
 class InnerJournal:
     """The part of a journal that belongs to one inner run."""
 
-    def __init__(self, step: Step, outer: Journal, name: str, is_resumed: bool) -> None:
-        self.step, self.is_resumed = step, is_resumed
+    def __init__(
+        self, step: Step, outer: Journal, name: str, is_resumed: bool, close: Callable[[], None]
+    ) -> None:
+        self.step, self.is_resumed, self.close = step, is_resumed, close
         self.key, self.is_in_memory = f"{step.key}:{name}", is_in_memory(outer)
         self._prefix = prefix = f"{name}:"
         names = (
@@ -189,9 +210,11 @@ def enter_step(
 ) -> Iterator[Step]:
     with call_scope({}) as scope:
         token = current_step.set(step := Step(name, tool, key, journal, budget, scope))
+        keyed = current_step_key.set("")  # its runs are already known by this step
         try:
             yield step
         finally:
+            current_step_key.reset(keyed)
             current_step.reset(token)
             step.journal = None
 

@@ -38,7 +38,7 @@ class AgentStream:
         self._runtime.spawn(self._live)
         self._scope = anyio.CancelScope()
         try:
-            await self._started.wait()  # a workflow numbers its runs in the order that they start
+            await self._started.wait()  # a workflow's runs begin in the order that they are opened
         except BaseException:
             await self.aclose()
             raise

@@ -102,7 +102,7 @@ class Runtime:
         """
         if recorder := current_recorder.get():
             make = partial(self.generate, prompt, **keywords)
-            return await recorder.call("generate", _asked(prompt, keywords), make, Reply)
+            return await recorder.call("generate", _asked(prompt, keywords), make)
         options = pop_options(keywords)
         request = chat_request(prompt, keywords)
         ledger = self._ledger("generate", options, estimate_tokens(request), output_limit(request))
@@ -166,7 +166,8 @@ class Runtime:
         """
         if recorder := current_recorder.get():
             make = partial(self.call, operation, tokens=tokens, usage=usage, **keywords)
-            return await recorder.call("call", (keywords.get("model"), operation), make)
+            given = (keywords.get("model"), operation)
+            return await recorder.call("call", given, make, {"": operation})
         await anyio.lowlevel.checkpoint()  # the operation may have none
         if not callable(operation):
             raise wrong_type("the operation", "a function that takes an endpoint", operation)
@@ -331,7 +332,7 @@ def _asked(prompt: Prompt | ChatRequest, keywords: dict[str, Any]) -> object:
     options = pop_options(params := keywords.copy())
     # A `system` is taken as it was written, which is how stored journals know it.
     system = {} if params.get("system") is None else {"system": params.pop("system")}
-    return options.model, {**chat_request(prompt, params).body, **system}
+    return options.model, {**chat_request(prompt, params).body, **system}, options.tenant
 
 
 def open_runtime(

@@ -44,9 +44,13 @@ class Recorder(Protocol):
     """A workflow, which replays the calls that it has finished. It is unset inside each of them."""
 
     async def call(
-        self, what: str, given: object, make: Callable[[], Awaitable[T]], shape: Any = None
+        self,
+        what: str,
+        given: object,
+        make: Callable[[], Awaitable[T]],
+        hidden: Mapping[str, object] = {},
     ) -> T:
-        """`what` and `given` tell it from other calls, and `shape` is its result's type."""
+        """`what` and `given` tell it from other calls. It may also be about `hidden` objects."""
 
     def stream(self, given: object, stream: T) -> T:
         """Stand in for a stream that is not yet open."""

@@ -2,11 +2,11 @@
 
 import json
 import os
-import re
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -19,6 +19,7 @@ from ..spending.stores import DEFAULT_STORE
 from ..workers.events.following import JobEvent
 from ..workers.queue import JobQueue, open_queue
 from ..workers.store import is_damaged
+from ..workflows.steps import JobStep
 from .terminal import Flag, safe, safe_line
 
 jobs = App(name="jobs", help="Look at and manage the job queue.")
@@ -68,19 +69,18 @@ async def show(id: str, *, options: Options = _DEFAULTS) -> None:
     async with options.open() as queue:
         job = await queue.get(id)
         try:
-            stored = await queue.store.steps(id)
-            steps: int | str = len(stored)
+            steps: list[JobStep] | None = await queue.steps(id)
         except ValidationError:
-            stored, steps = {}, "damaged"
+            steps = None
     usage = job.usage
     options.print(
-        _fields(job) | {"steps": steps},
+        _fields(job) | {"steps": "damaged" if steps is None else steps},
         _summary(job),
-        f"attempts: {job.attempts}, stored steps: {steps}",
+        f"attempts: {job.attempts}, stored steps: {'damaged' if steps is None else len(steps)}",
         f"usage: {'about ' * usage.estimated}{usage.input_tokens} tokens in, "
         f"{usage.output_tokens} out",
         f"prompt: {safe(job.request.prompt)}",
-        *(f"  {safe_line(name)}  {_step(stored[name])}" for name in sorted(stored, key=_place)),
+        *map(_step, steps or ()),
         *map(_wait, job.waiting_for),
         *(f"error at {_when(e.at)}: {safe_line(e.code)}: {safe(e.message)}" for e in job.errors),
         *([f"result: {safe(job.result.text)}"] if job.result else []),
@@ -161,22 +161,40 @@ async def watch(id: str, *, after: int = 0, options: Options = _DEFAULTS) -> Non
 
 
 @jobs.command
-async def retry(*ids: str, dead: Flag = False, options: Options = _DEFAULTS) -> None:
-    """Queue dead, cancelled or parked jobs again; with --dead, every dead one."""
+async def retry(
+    *ids: str, dead: Flag = False, from_step: int | None = None, options: Options = _DEFAULTS
+) -> None:
+    """Queue dead, cancelled or parked jobs again; with --dead, every dead one.
+
+    With --from-step, one job forgets the step of that number in `show`, and the later ones.
+    """
+    if from_step is not None and (dead or len(ids) != 1):
+        raise ValidationError("--from-step is for one job at a time")
     async with options.open() as queue:
         if dead:
             count = (await queue.counts())[JobState.DEAD]
             ids += tuple(await queue.ids("dead", limit=count))
         elif not ids:
             raise ValidationError("name the jobs to retry, or give --dead")
-        await _each(queue, ids, queue.retry, "retried", options)
+        await _each(queue, ids, partial(queue.retry, from_step=from_step), "retried", options)
 
 
 @jobs.command
-async def cancel(id: str, /, *ids: str, options: Options = _DEFAULTS) -> None:
-    """Cancel jobs that have not finished."""
+async def cancel(
+    id: str,
+    /,
+    *ids: str,
+    children: Flag = False,
+    clean_up: bool = True,
+    options: Options = _DEFAULTS,
+) -> None:
+    """Cancel jobs that have not finished; with --children, also the jobs that they started.
+
+    A workflow first runs its clean-up steps, unless you give --no-clean-up.
+    """
     async with options.open() as queue:
-        await _each(queue, (id, *ids), queue.cancel, "cancelled", options)
+        move = partial(queue.cancel, children=children, clean_up=clean_up)
+        await _each(queue, (id, *ids), move, "cancelled", options)
 
 
 @jobs.command
@@ -226,31 +244,19 @@ def _wait(wait: Wait) -> str:
     return f"waits for {safe_line(f'{wait.kind} {wait.topic} {until}')} {detail}".rstrip()
 
 
-def _place(step: str) -> list[Any]:
-    """Numbers count as numbers, and a turn comes before its tools."""
-    step = re.sub(r"\b(turn|tool):(\d+)", lambda m: f"{m[2]}:{'ab'[m[1] == 'tool']}", step)
-    return [int(each) if n % 2 else each for n, each in enumerate(re.split(r"(\d{1,9})", step))]
-
-
-def _step(data: bytes) -> str:
-    try:
-        step = msgspec.json.decode(data)
-    except (ValueError, RecursionError):
-        return "(damaged)"
-    match step:
-        case {"message": {"tool_calls": [*calls]}}:
+def _step(step: JobStep) -> str:
+    match step.value:
+        case _ if step.state != "finished":
+            text = f"raised {_json(step.error)}" if step.error else f"is {step.state}"
+        case {"message": {"tool_calls": [*calls]}} if step.what == "turn":
             text = "calls " + _json([c.get("function") for c in calls if isinstance(c, dict)])
         case {"message": {"content": str(text)}} | str(text):
-            pass
-        case {"what": str(what), "error": error}:
-            text = f"{what} raised {_json(error)}"
-        case {"what": str(what), "value": [value, *_]}:
-            text = f"{what} gave {_json(value)}"
-        case {"what": str(text)}:
-            pass
+            text = f"gave {text}"
         case _:
-            text = _json(step)
-    return safe_line(text[:300]) + "..." * (len(text) > 300)
+            text = f"gave {_json(step.value)}"
+    text = f"{step.what}{f' [{step.key}]' * bool(step.key)} {text}"
+    cut = safe_line(text[:300]) + "..." * (len(text) > 300)
+    return f"{step.number:4}  {safe_line(step.name)}  {cut}"
 
 
 def _json(value: Any) -> str:

@@ -14,6 +14,7 @@ from seawall_machines.jobs.job import (
     Wait,
 )
 
+from ..workflows.steps import JobStep
 from .events.following import JobEvent
 from .held import LeaseLostError
 from .operations.blocking import BlockingQueue, open_queue_sync
@@ -31,6 +32,7 @@ __all__ = [
     "JobRequest",
     "JobResult",
     "JobState",
+    "JobStep",
     "LeaseLostError",
     "Schedule",
     "StoreError",

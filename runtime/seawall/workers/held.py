@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from seawall_machines.failures.errors import AgentError
 from seawall_machines.jobs import job as life
-from seawall_machines.jobs.job import Job, Move, Wait
+from seawall_machines.jobs.job import Job, JobState, Move, Wait
 
 from .events.feed import Feed
 from .store import Mail, Message, Write, body_of, write_of
@@ -22,8 +22,15 @@ class LeaseLostError(AgentError):
 
 
 class Held:
-    def __init__(self, job: Job, route: Route, notify: Callable[["Held | None"], None]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        route: Route,
+        notify: Callable[["Held | None"], None],
+        now: Callable[[], float],
+    ) -> None:
         self.job = job
+        self.now = now
         self.route = route
         self.scope = anyio.CancelScope()
         self.is_starting = True  # its first call is yet to show in the runtime's statistics
@@ -36,20 +43,20 @@ class Held:
         self.width = 1  # the most model calls that its workflow has had open at once
         self.seen = 0  # the number of the last message that was read from the store
         self.on_mail: Callable[[list[Message]], None] | None = None  # set while it wants more
-        self.has_read = False  # its inbox, at least once
+        self.has_read = False  # its inbox, since it last asked
+        self.must_read = False  # all its messages, before it may succeed
         self.waits: Sequence[Wait] = ()  # what it has stopped to wait for
         self.feed = Feed() if job.request.agent is not None or job.request.stream else None
         self._taken: list[int] = []
         self._notify = notify
+        self._last = job  # before its ending
         self._saved = self._sending = job  # as the store has it, and as it is being told
         self._unsaved: dict[str, bytes] = {}
         self._written: anyio.Event | None = None
 
     @property
     def key(self) -> str:
-        # The time tells it from a job that had this id before a prune, or in another store.
-        key = f"{self.job.id}@{self.job.submitted:.6f}"
-        return f"{key}#{self.job.restarts}" if self.job.restarts else key
+        return self.job.key
 
     @property
     def is_saved(self) -> bool:
@@ -64,25 +71,28 @@ class Held:
         self._taken.append(message.number)
 
     def listen(self, on_mail: Callable[[list[Message]], None]) -> None:
-        self.on_mail = on_mail
-        if not self.has_read:
-            self._notify(None)
+        self.on_mail, self.has_read = on_mail, False
+        self._notify(None)
 
     def suspend(self, waits: Sequence[Wait]) -> None:
         """End this run. It reads no more messages, so the store wakes the job for a later one."""
         self.waits, self.on_mail = waits, None
         self.scope.cancel()
 
-    async def flush(self) -> None:
-        await self._wait(lambda: not self._unsaved)
-
-    async def record(self, step: str, data: bytes) -> None:
+    def finish(self, step: str, data: bytes, what: str = "") -> None:
         self._unsaved[step] = data
         if self.feed:
-            self.feed.step(step, data)
+            self.feed.add({"type": "step", "name": step, "what": what})
         if (job := life.progress(self.job)) != self.job:
             self.job = job
+        self._notify(self)
+
+    async def stored(self, step: str) -> None:
         await self._wait(lambda: step not in self._unsaved)
+
+    async def record(self, step: str, data: bytes) -> None:
+        self.finish(step, data)
+        await self.stored(step)
         self.steps[step] = data
         if self.must_yield and step.startswith("turn:"):
             self.scope.cancel()
@@ -94,14 +104,20 @@ class Held:
         await self._wait(lambda: self._saved.is_alone)
 
     def end(self, move: Move) -> None:
-        self.job, self.ending = move.job, write_of(move)
+        self._last, self.job, self.ending = self.job, move.job, write_of(move)
         if self.ending.steps is not None:
             self.ending.steps = self._unsaved.copy()
         self.ending.events = self.feed.batch() if self.feed else None
-        if self.seen:
+        must_read = self.must_read and move.job.state is JobState.SUCCEEDED
+        if self.seen or must_read:
             sends = self.ending.mail.sends if self.ending.mail else []
-            self.ending.mail = Mail(self.seen, self._taken.copy(), sends)
+            self.ending.mail = Mail(self.seen, self._taken.copy(), sends, must_read)
         self._notify(self)
+
+    def run_again(self) -> None:
+        """A message came as it ended, or else it has lost its lease, and this is refused too."""
+        self.job = self._last
+        self.end(life.release(self.job))
 
     def next_write(self, lease: float) -> Write:
         if self.ending:

@@ -4,9 +4,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
 import anyio
+import msgspec
 
 from seawall_machines.jobs.job import Wait
 
+from ..agents.journal import keep, recall
 from .held import Held
 from .store import Message
 
@@ -19,6 +21,7 @@ class JobInbox:
         self._held = held
         self._topics: dict[str, deque[Message]] = defaultdict(deque)
         self._opened: anyio.Event | None = None
+        self._news: anyio.Event | None = None
 
     async def open(self) -> None:
         if self._opened is None:
@@ -47,6 +50,31 @@ class JobInbox:
         await self._held.record(step, data := self.pop(topic))
         return data
 
+    async def hear(self, step: str, is_open: bool) -> list[str]:
+        held = self._held
+        if (said := recall(held, step, list[str])) is not None or not is_open:
+            return said or []
+        await self._read()
+        if not (unheard := sorted(self.unheard(), key=lambda message: message.number)):
+            return []
+        values = [(text := self.pop(each.topic), msgspec.json.decode(text)) for each in unheard]
+        said = [value if value and isinstance(value, str) else t.decode() for t, value in values]
+        await keep(held, step, said)
+        return said
+
+    def unheard(self) -> list[Message]:
+        """Those that have been read, are no decisions, and have yet to reach the job's agent."""
+        topics = (topic for topic in self._topics if not topic.startswith("approval:"))
+        return [message for topic in topics for message in self._topics[topic]]
+
+    async def _read(self) -> None:
+        """Once, as an agent needs its messages only before a turn."""
+        self._news = news = anyio.Event()
+        self._held.listen(self._hear)
+        await news.wait()
+        if self._opened is None:
+            self._held.on_mail = None
+
     async def wait(self, waits: Sequence[Wait]) -> None:
         await self.open()
         if not any(self.has(wait.topic) for wait in waits):
@@ -59,5 +87,5 @@ class JobInbox:
             self._topics[message.topic].append(message)
             if self.on_arrival:
                 self.on_arrival(message.topic)
-        if self._opened:
-            self._opened.set()
+        for event in filter(None, (self._opened, self._news)):
+            event.set()

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from math import inf
 from typing import Any
@@ -25,9 +25,11 @@ from ..calls.options import check_tenant
 from ..calls.scope import current_scope
 from ..config.keywords import CALL_KEYWORDS, check_params
 from ..spending.stores import DEFAULT_STORE, check_store, is_redis
+from ..workflows.records import children_of, is_workflows
+from ..workflows.steps import JobStep, Steps
 from .events.following import Follower, JobEvent
 from .sqlite import open_sqlite
-from .store import MAX_BYTES, Send, Store, Write, is_damaged, lane_of, new_token, write_of
+from .store import MAX_BYTES, Mail, Send, Store, Write, is_damaged, lane_of, new_token, write_of
 
 logger = logging.getLogger("seawall.workers")
 
@@ -75,10 +77,7 @@ class JobQueue:
         if not (isinstance(delay, int | float) and 0 <= delay < inf):
             raise ValidationError(f"delay must be a number of seconds, not {delay!r}")
         now = time.time()
-        jobs = (
-            Job(id=check_id(id), request=stored_form(r), submitted=now)
-            for id, r in requests.items()
-        )
+        jobs = (life.new_job(check_id(id), stored_form(r), now) for id, r in requests.items())
         return await self.store.write([write_of(Move(job, delay)) for job in jobs])
 
     async def get(self, id: str) -> Job:
@@ -127,13 +126,45 @@ class JobQueue:
             raise ValidationError(f"the reason must be a string, not a {type(reason).__name__}")
         return await self._decide(job, call, {"approved": False, "reason": reason})
 
-    async def cancel(self, id: str) -> bool:
-        """Say whether the job was unfinished. Its worker, if it has one, soon lets go."""
-        return await self._move(id, "cancel", life.cancel)
+    async def steps(self, id: str) -> list[JobStep]:
+        """The steps of an agent's or a workflow's job, in order, until it is pruned."""
+        return list(await self._steps(await self.get(id)))
 
-    async def retry(self, id: str) -> bool:
-        """Queue a dead, cancelled or parked job, to go on from its last step. Say if it was one."""
-        return await self._move(id, "retry", life.retry)
+    async def cancel(self, id: str, *, children: bool = False, clean_up: bool = True) -> bool:
+        """Say whether the job was unfinished. Its worker, if it has one, soon lets go.
+
+        A workflow that has taken a step is cancelled once it has run its clean-up steps.
+        """
+        was_unfinished = await self._cancel(id, children, clean_up)
+        if children:
+            await self.cancel_children(id, clean_up)
+        return was_unfinished
+
+    async def cancel_children(self, id: str, clean_up: bool = True) -> None:
+        """And theirs, also of those that have finished."""
+        ids = await self.ids(limit=2**31 - 1)
+        families, cancelled = [children_of(id)], set[str]()
+        for family in families:
+            for child in {each for each in ids if each.startswith(family)} - cancelled:
+                cancelled.add(child)
+                if not children_of(child).startswith(family):  # a very long id is not repeated
+                    families.append(children_of(child))
+                for job in await self.store.get([child]):
+                    if job.parent and life.allows(job, "cancel"):
+                        await self._cancel(job.id, True, clean_up)
+
+    async def retry(self, id: str, *, from_step: int | None = None) -> bool:
+        """Queue a dead, cancelled or parked job, to go on from its last step. Say if it was one.
+
+        With `from_step`, it forgets the step of that number and the later ones.
+        """
+        while life.allows(job := await self.get(id), "retry") and not is_damaged(job):
+            write = write_of(life.retry(job))
+            if from_step is not None or (job.state is JobState.CANCELLED and job.request.agent):
+                await self._rewind(job, write, from_step)
+            if await self.store.write([write]):
+                return True
+        return False
 
     async def counts(self) -> dict[JobState, int]:
         return await self.store.counts()
@@ -199,13 +230,50 @@ class JobQueue:
                 *(job.id, job.request.agent, job.request.model, job.request.request_class),
             )
 
-    async def _move(self, id: str, event: str, decide: Callable[[Job], Move]) -> bool:
-        while life.allows(job := await self.get(id), event):
-            if event == "retry" and is_damaged(job):
-                break
-            if await self.store.write([write_of(decide(job))]):
+    async def _steps(self, job: Job) -> Steps:
+        return Steps(await self.store.steps(job.id), job.key)
+
+    async def _cancel(self, id: str, children: bool, clean_up: bool) -> bool:
+        while life.allows(job := await self.get(id), "cancel"):
+            if clean_up and job.is_cancelled:
+                return True
+            is_held, has_begun = (
+                job.state is JobState.RUNNING,
+                clean_up and await self._has_begun(job),
+            )
+            write = write_of(
+                life.clean_up(job, children, is_held) if has_begun else life.cancel(job)
+            )
+            if await self.store.write([write]):
+                # Its worker may have stored its first step between the look and the write.
+                if is_held and clean_up and not has_begun and await self._has_begun(job):
+                    move = life.clean_up(replace(job, token=write.token), children, is_held)
+                    await self.store.write([write_of(move)])
                 return True
         return False
+
+    async def _has_begun(self, job: Job) -> bool:
+        """Whether it is a workflow that has taken a step. With a damaged one, it cannot run."""
+        with suppress(ValidationError):
+            return bool(job.request.agent) and is_workflows(await self.store.steps(job.id))
+        return False
+
+    async def _rewind(self, job: Job, write: Write, from_step: int | None) -> None:
+        steps = await self._steps(job)
+        rewind = None if from_step is None else steps.rewind(from_step)
+        undone = steps.first_cleanup() if job.state is JobState.CANCELLED else None
+        if undone is not None and (from_step is None or from_step > undone):
+            raise ValidationError(
+                f"the job {job.id!r} has cleaned up, from step {undone} on, so it cannot just go "
+                "on; retry it from the first step that the clean-up undid"
+            )
+        if rewind:
+            write.steps = rewind.steps
+        if rewind and rewind.messages:  # they go back in front of those that are yet to be taken
+            unread = (await self.store.inboxes({job.id: 0})).get(job.id, [])
+            messages = [*rewind.messages, *((each.topic, each.data) for each in unread)]
+            sends = [Send(job.id, uuid.uuid4().hex, *message) for message in messages]
+            write.mail = Mail(0, [each.number for each in unread], sends)
 
 
 def check_id(id: str, name: str = "a job's id") -> str:

@@ -4,11 +4,10 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from seawall_machines.jobs.job import JobState
+from seawall_machines.jobs.job import FORMAT, JobState
 
 from ..fleet.script import RedisScript
 from .store import (
-    FORMAT,
     MAX_BYTES,
     Claim,
     EventPage,

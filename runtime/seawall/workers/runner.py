@@ -1,12 +1,13 @@
 """What a job does: one model call, one run of an agent, or a workflow."""
 
 import inspect
-import json
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
 import anyio
+import msgspec
 from msgspec.structs import replace
 
 from seawall_machines.failures.errors import StoreError, ValidationError
@@ -28,15 +29,15 @@ from ..apis.embeddings.writing import whole
 from ..apis.registry import APIS
 from ..calls.runtime import Runtime
 from ..config.documents import suggestion
-from ..workflows.api import Workflow
-from ..workflows.flow import MAX_RESULT, Flow, Restart
-from ..workflows.history import changed
-from ..workflows.values import UNWRITABLE, pack
+from ..workflows.api import Restart, Workflow
+from ..workflows.flow import Flow
+from ..workflows.records import MAX_RESULT, changed
+from ..workflows.run import Run
 from .events.feed import Feed
 from .held import Held, Route
 from .inbox import JobInbox
-from .queue import stored_form
-from .store import Store, write_of
+from .queue import JobQueue, stored_form
+from .store import write_of
 
 Builder = Callable[[Job], Agent | Awaitable[Agent] | AbstractAsyncContextManager[Agent]]
 AgentSource = Agent | Builder | Workflow  # a builder makes an agent for each job
@@ -45,13 +46,15 @@ _RECONNECT = 0.25
 
 
 class Runner:
-    def __init__(self, runtime: Runtime, agents: Mapping[str, AgentSource], store: Store) -> None:
+    def __init__(
+        self, runtime: Runtime, agents: Mapping[str, AgentSource], queue: JobQueue
+    ) -> None:
         for name, source in agents.items():
             if not (isinstance(source, Agent | Workflow) or callable(source)):
                 raise ValidationError(
                     f"{name!r} must be an agent, or a function that builds one, or a Workflow"
                 )
-        self._runtime, self._store = runtime, store
+        self._runtime, self._queue, self._store = runtime, queue, queue.store
         self._agents = dict(agents)
         self._shared = {name: each for name, each in agents.items() if isinstance(each, Agent)}
         self._built: dict[str, Route] = {}  # the route of each builder's last agent
@@ -79,11 +82,19 @@ class Runner:
             current_listener.set(held.feed.hear)
         workflow = self._agents.get(held.job.request.agent or "")
         if not isinstance(workflow, Workflow):
-            result = await self._answer(held)
-            return life.succeed(held.job, result)
+            if held.job.is_cancelled:
+                return life.cancel(held.job)
+            inbox = JobInbox(held)
+            result = await self._answer(held, inbox)
+            return life.release(held.job) if inbox.unheard() else life.succeed(held.job, result)
         held.is_starting = False
         flow = Flow(held, JobInbox(held), self._submit, workflow.max_calls)
-        value = await flow.run(workflow.function)
+        has_begun_cleanup = any(each.ask.is_cleanup for each in flow.history.records.values())
+        if held.job.cancels_children and not has_begun_cleanup:  # one may have been on its way
+            await _despite_outages(partial(self._queue.cancel_children, held.job.id))
+        value = await Run(flow, workflow.function).finish()
+        if held.job.is_cancelled:
+            return life.cancel(held.job)
         if isinstance(value, Restart):
             return life.restart(held.job, stored_form(value.request))
         text, output = _outcome(value)
@@ -92,13 +103,9 @@ class Runner:
 
     async def _submit(self, child: Job) -> None:
         write = write_of(Move(replace(child, request=stored_form(child.request))))
-        while True:
-            with suppress(StoreError):  # an outage of the store is no fault of the job's
-                await self._store.write([write])
-                return
-            await anyio.sleep(_RECONNECT)
+        await _despite_outages(partial(self._store.write, [write]))
 
-    async def _answer(self, held: Held) -> JobResult:
+    async def _answer(self, held: Held, inbox: JobInbox) -> JobResult:
         request = held.job.request
         options: dict[str, Any] = request.params | {
             "request_class": request.request_class,
@@ -136,7 +143,8 @@ class Runner:
             for step in held.steps:
                 if step.startswith("turn:") and (turn := recall(held, step, Turn)):
                     held.job = life.charge(held.job, turn.usage)
-        current_inbox.set(JobInbox(held))  # the job's task has a context of its own
+        held.must_read = True
+        current_inbox.set(inbox)  # the job's task has a context of its own
         async with AsyncExitStack() as stack:
             agent = self._shared.get(request.agent) or await self._build(request.agent, held, stack)
             held.is_starting = False
@@ -196,6 +204,14 @@ class Runner:
         return tuple(fallback.chain(model))
 
 
+async def _despite_outages(operation: Callable[[], Awaitable[object]]) -> None:
+    while True:
+        with suppress(StoreError):  # an outage of the store is no fault of the job's
+            await operation()
+            return
+        await anyio.sleep(_RECONNECT)
+
+
 def _body(reply: Reply, request: JobRequest) -> str:
     if not request.api:
         return ""
@@ -209,9 +225,10 @@ def _outcome(value: object) -> tuple[str, Any]:
     if isinstance(value, Reply | AgentResult | JobResult):
         return value.text, as_json(getattr(value, "output", None))
     try:
-        text = value if isinstance(value, str) else bytes(pack(value).json).decode()
-    except UNWRITABLE as error:
+        output = None if isinstance(value, str) else as_json(value)
+        text = value if isinstance(value, str) else msgspec.json.encode(output).decode()
+    except (TypeError, ValueError, OverflowError, RuntimeError, ImportError) as error:
         raise ValidationError(f"the workflow's result cannot be stored as JSON: {error}") from None
     if len(text) > MAX_RESULT:
         raise ValidationError(f"the workflow's result is larger than {MAX_RESULT >> 20} MiB")
-    return "" if value is None else text, None if isinstance(value, str) else json.loads(text)
+    return "" if value is None else text, output

@@ -7,7 +7,6 @@ gives up the GIL for every row, and a busy event loop is slow to return it.
 import os
 import sqlite3
 import threading
-import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from math import inf
@@ -18,11 +17,10 @@ import msgspec
 from msgspec.structs import replace
 
 from seawall_machines.failures.errors import StoreError
-from seawall_machines.jobs.job import PENDING, JobState
+from seawall_machines.jobs.job import FORMAT, PENDING, JobState
 
 from ..database import APPLICATION, open_database, switch_to_wal
 from .store import (
-    FORMAT,
     KEPT_EVENTS,
     MAX_BYTES,
     Claim,
@@ -238,7 +236,7 @@ class SqliteStore(Store):
         return None
 
     async def fired(self, schedule: str) -> tuple[int | None, float]:
-        return await self._run(self._ask, _FIRED, schedule), time.time()
+        return await self._run(self._ask, _FIRED, schedule), self.now()
 
     async def fire(
         self, schedule: str, last: int | None, until: int, writes: Sequence[Write]
@@ -306,12 +304,12 @@ class SqliteStore(Store):
         """The time, with the jobs moved along if it has jumped. It may begin a transaction."""
         if not will_write:
             [(last, is_running)] = self._db.execute(_CLOCK)
-            now = time.time()
+            now = self.now()
             gap = now - last if isinstance(last, float) else inf
             if gap > -_SILENCE and (gap < _TICK or not is_running):
                 return now
         self._db.execute("BEGIN IMMEDIATE")
-        last, now = self._ask("SELECT (SELECT at FROM clock)"), time.time()
+        last, now = self._ask("SELECT (SELECT at FROM clock)"), self.now()
         if isinstance(last, float) and abs(gap := now - last) >= _SILENCE:
             for state in (JobState.RUNNING, *(PENDING if gap < 0 else ())):
                 shift = gap - _TICK / 2
@@ -327,6 +325,10 @@ class SqliteStore(Store):
         refused: list[str] = msgspec.json.decode(self._ask(f"SELECT json_group_array(id) {_STALE}"))
         if refused:
             self._db.execute(f"DELETE {_STALE}")
+        if seen := {w.id: w.mail.seen for w in writes if w.mail and w.mail.must_be_read}:
+            unread = [id for id, *_ in self._db.execute(_MESSAGES, (to_json(seen),))]
+            self._db.executemany("DELETE FROM writes WHERE id = ?", zip(unread))
+            refused += unread
         for statement in _APPLY:
             self._db.execute(statement, {"now": now})
         for write in writes:

@@ -114,10 +114,14 @@ local function withdraw(lane, entry)
   end
 end
 
+local function has_mail(id, seen)
+  return redis.pcall('ZCOUNT', P .. 'inbox:' .. id, '(' .. seen, '+inf') ~= 0
+end
+
 -- Make a waiting job due, if it has a message after that number.
 local function wake(id, seen)
   local state, _, at, lane, entry = load(id)
-  if state == 'waiting' and redis.pcall('ZCOUNT', P .. 'inbox:' .. id, '(' .. seen, '+inf') ~= 0 then
+  if state == 'waiting' and has_mail(id, seen) then
     at = math.min(at, now)
     unlist(id)
     call('HSET', P .. 'job:' .. id, 'state', 'queued', 'at', at)
@@ -175,6 +179,9 @@ local function write(id, old_token, token, state, delay, lane, body, steps, mail
   local key, at = P .. 'job:' .. id, now + delay
   local was, held, _, old_lane, entry = load(id)
   if old_token and (held or '') ~= old_token and held ~= token then
+    return false
+  end
+  if mail and mail ~= cjson.null and mail[4] and has_mail(id, mail[1]) and call('TYPE', P .. 'inbox:' .. id).ok == 'zset' then
     return false
   end
   if was then

@@ -15,6 +15,7 @@ import json
 import logging
 import re
 import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -29,6 +30,7 @@ from msgspec.structs import replace
 from seawall_machines.failures.errors import StoreError, ValidationError
 from seawall_machines.jobs.job import (
     FINISHED,
+    FORMAT,
     IN_LANE,
     Job,
     JobFailure,
@@ -40,7 +42,6 @@ from seawall_machines.jobs.job import (
 
 logger = logging.getLogger("seawall.workers")
 
-FORMAT = 2
 MAX_BYTES = 32 * 2**20  # of a request, and roughly of all that one operation carries
 KEPT_EVENTS = 1000  # of each job
 _SHARES = 256  # every exchange looks at every lane, so there cannot be one for each tenant
@@ -91,6 +92,7 @@ class Mail(Struct, array_like=True, gc=False):
     seen: int = 0  # the number of the last message that the worker has read
     taken: list[int] = []  # to leave the inbox, as this write's steps now hold them
     sends: list[Send] = []
+    must_be_read: bool = False  # the write is refused if a message has come after `seen`
 
 
 class Events(Struct, array_like=True, gc=False):
@@ -120,7 +122,7 @@ class Write(Struct, array_like=True, gc=False):
     delay: float = 0.0  # `at` becomes the store's own time plus this
     lane: str = ""  # where it can be claimed, once due
     body: str = ""  # empty to keep the one that is there
-    steps: dict[str, bytes] | None = {}  # to add; None deletes them all
+    steps: dict[str, bytes] | None = {}  # to add, or if empty to forget; None deletes them all
     mail: Mail | None = None
     events: Events | None = None
 
@@ -148,6 +150,10 @@ class Exchanged(Struct):
 
 class Store(ABC):
     """What both stores do alike. None of their own operations carries much over `MAX_BYTES`."""
+
+    def now(self) -> float:
+        """The time by which jobs' waits end."""
+        return time.time()
 
     async def exchange(self, writes: Sequence[Write], claims: Sequence[Claim] = ()) -> Exchanged:
         """Make the writes, at most one for each job, and then the claims, in one commit.
@@ -198,9 +204,10 @@ class Store(ABC):
 
     async def steps(self, id: str) -> dict[str, bytes]:
         try:
-            return msgspec.json.decode(await self._steps(id), type=dict[str, bytes])
+            steps = msgspec.json.decode(await self._steps(id), type=dict[str, bytes])
         except ValueError as error:
             raise ValidationError(f"a stored step of the job {id!r} is damaged: {error}") from None
+        return {name: data for name, data in steps.items() if data}
 
     async def inboxes(self, seen: Mapping[str, int]) -> dict[str, list[Message]]:
         """For each job that has any, the messages after that number that it has not taken."""
@@ -320,8 +327,7 @@ def write_of(move: Move) -> Write:
             write.mail = _tell_parent(replace(job, state=state, parent=child[1]), write.token)
         return write
     lane = lane_of(job) if job.state in IN_LANE else ""
-    # A result has the transcript.
-    steps: dict[str, bytes] | None = None if job.result or move.clears_steps else {}
+    steps: dict[str, bytes] | None = None if move.clears_steps else {}
     write = Write(job.id, job.token, new_token(), job.state, move.delay, lane, body_of(job), steps)
     if job.parent and job.state in FINISHED:
         write.mail = _tell_parent(job, write.token)

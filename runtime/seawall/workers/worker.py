@@ -68,7 +68,7 @@ class Worker:
         self._runtime = runtime
         self._store = queue.store
         sources, self._schedules = _split(agents or {})
-        self._runner = Runner(runtime, sources, queue.store)
+        self._runner = Runner(runtime, sources, queue)
         for name, schedule in self._schedules.items():
             check_id(name, "a schedule's name")
             check_id(f"{name}@0000-00-00T00:00:00Z", "a schedule's name with a time")
@@ -122,6 +122,10 @@ class Worker:
     def stop(self, grace: float = GRACE) -> None:
         """Claim no more, and hand back the jobs that are unfinished after `grace` seconds."""
         self._leave_at = min(self._leave_at, anyio.current_time() + grace)
+
+    def wake(self) -> None:
+        """Look at the store now, and not at the next poll."""
+        self._notify(None)
 
     def hand_back(self, model: str) -> None:
         """Interrupt the jobs of one model, and queue them again."""
@@ -218,7 +222,9 @@ class Worker:
             self._report(job)
         refused = set(outcome.refused)
         for held, write in zip(senders, writes, strict=True):
-            if write.id in refused:
+            if write.id in refused and write.mail and write.mail.must_be_read:
+                held.run_again()
+            elif write.id in refused:
                 logger.info("the job %r was cancelled or has gone to another worker", write.id)
                 self._drop(held)
             elif write is held.ending:
@@ -240,7 +246,7 @@ class Worker:
         if stale := self._held.get(job.id):
             self._drop(stale)
         route = self._claimer.routes[job.request.agent, job.request.model]
-        held = self._held[job.id] = Held(job, route, self._notify)
+        held = self._held[job.id] = Held(job, route, self._notify, self._store.now)
         if job.is_suspect:
             self._suspect = held
         return held
@@ -319,7 +325,7 @@ class Worker:
         finally:
             held.is_starting = False
             if held.waits:  # whatever the host's code made of being cancelled
-                move = life.suspend(held.job, held.waits, time.time())
+                move = life.suspend(held.job, held.waits, held.now())
             if move is None:
                 meter.write_off()
             held.end(move or self._cut_short(held, failure))

@@ -3,6 +3,6 @@
 A worker runs it, through `host.Host`. It may import `agents` and what is below it.
 """
 
-from .api import Workflow, job_result, receive, restart, sleep, start_job, step
+from .api import Workflow, job_result, patched, receive, restart, sleep, start_job, step
 
-__all__ = ["Workflow", "job_result", "receive", "restart", "sleep", "start_job", "step"]
+__all__ = ["Workflow", "job_result", "patched", "receive", "restart", "sleep", "start_job", "step"]

@@ -7,23 +7,24 @@ from functools import partial
 from math import inf
 from typing import Any, NoReturn, ParamSpec, TypeVar, overload
 
-import anyio
-import anyio.to_thread
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from seawall_machines.failures.errors import TimeoutError, ValidationError
-from seawall_machines.jobs.job import Job, JobError, JobResult, Wait
+from seawall_machines.jobs.job import Job, JobError, JobRequest, JobResult, Wait, new_job
 from seawall_machines.records import Usage
 
 from ..agents.approvals import waits_for
 from ..agents.nesting import MAX_DEPTH, Budget, enter_step
+from ..agents.threads import in_thread
 from ..agents.tools.functions import current_key
 from ..apis.conversation import Prompt
 from ..calls.scope import current_recorder
-from .flow import Flow, Restart, Slot
-from .values import digest, is_opaque, name_of, result_type, stable
+from .flow import Flow
+from .identity import kind_of, name_of
+from .records import children_of
+from .turns import Slot
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,6 +48,10 @@ class Workflow(Struct, frozen=True):
             raise ValidationError(f"max_calls must be at least 1, not {self.max_calls!r}")
 
 
+class Restart(Struct):
+    request: JobRequest
+
+
 @overload
 async def step(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 @overload
@@ -56,34 +61,43 @@ async def step(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     flow = _flow("step")
     if not callable(function):
         raise ValidationError("seawall.step takes a function and then its arguments, not a call")
-    name, call = name_of(function), partial(function, *args, **kwargs)
+    name = name_of(function)
+    make = partial(run_step, flow, name, partial(function, *args, **kwargs), _is_async(function))
+    return await flow.perform(f"step {name}", (function, args, kwargs), make, {"": function})
 
-    async def make(slot: Slot) -> object:
-        """Like a tool, it starts again when an agent inside it has had a decision."""
-        while True:
-            token = current_key.set(key := flow.key_of(slot))
-            with enter_step(slot.name, name, key, flow.host, Budget(_INNER_TURNS)) as inner:
-                inner.inbox = flow
-                try:
-                    result = call() if _is_async(function) else await _in_thread(call)
-                    result = await result if inspect.isawaitable(result) else result
-                    if not (inner.pending and inner.inbox):
-                        return result
-                except Exception:
-                    if not (inner.pending and inner.inbox):
-                        raise
-                finally:
-                    current_key.reset(token)
-                    flow.calls += inner.usage != Usage()
-                    if inner.fatal:
-                        flow.end(error=inner.fatal)
-            await flow.wait(waits_for(inner.pending))
 
-    named = {name: stable(value) for name, value in kwargs.items()}
-    given = (function, named, *map(stable, args))
-    arguments = (*enumerate(args), *kwargs.items())
-    hidden = {"": function} | {str(key): each for key, each in arguments if is_opaque(each)}
-    return await flow.perform(f"step {name}", given, make, result_type(function), hidden=hidden)
+async def run_step(
+    flow: Flow, name: str, call: Callable[[], Any], is_async: bool, slot: Slot
+) -> object:
+    """Like a tool, it starts again when an agent inside it has had a decision."""
+    while True:
+        token = current_key.set(key := slot.record.idempotency_key)
+        with enter_step(slot.name, name, key, flow.host, Budget(_INNER_TURNS)) as inner:
+            inner.inbox = flow
+            try:
+                kind = "" if is_async else kind_of(flow.host.key, slot.ask)
+                result = call() if is_async else await in_thread(call, key, kind)
+                result = await result if inspect.isawaitable(result) else result
+                if not (inner.pending and inner.inbox):
+                    return result
+            except Exception:
+                if not (inner.pending and inner.inbox):
+                    raise
+            finally:
+                current_key.reset(token)
+                flow.calls += inner.usage != Usage()
+                if inner.fatal:
+                    flow.end(error=inner.fatal)
+        await flow.wait(waits_for(inner.pending))
+
+
+async def patched(name: str) -> bool:
+    """Whether to take the new path: true, unless the job had already gone past here."""
+    flow = _flow("patched")
+    if not (isinstance(name, str) and 0 < len(name) <= 512 and name.isprintable()):
+        raise ValidationError(f"a patch's name is 1 to 512 printable characters, not {name!r:.80}")
+    await flow.check()
+    return flow.history.is_patched(name, not flow.turns.matcher.left)
 
 
 async def receive(timeout: float | None = None, *, topic: str = "") -> Any:
@@ -94,10 +108,17 @@ async def receive(timeout: float | None = None, *, topic: str = "") -> Any:
     if not isinstance(topic, str):
         raise ValidationError(f"a topic must be a string, not a {type(topic).__name__}")
 
-    async def make(slot: Slot) -> list[msgspec.Raw]:
-        until = None if timeout is None else flow.deadline(slot, timeout)
-        await flow.wait([Wait("message", topic, until)])
-        return [msgspec.Raw(flow.mailbox.pop(topic))] if flow.mailbox.has(topic) else []
+    async def make(slot: Slot) -> list[object]:
+        """It takes a message only in its turn, and from there nothing can cancel it."""
+        until = flow.deadline(slot, timeout, topic)
+        while True:
+            await flow.wait([Wait("message", topic, until)])
+            await flow.take_turn(slot)
+            if flow.mailbox.has(topic):
+                return [msgspec.json.decode(flow.mailbox.pop(topic))]
+            if until is not None and flow.host.now() >= until:
+                return []
+            flow.turns.pass_turn(slot)  # another task has had the message
 
     received = await flow.perform("receive", topic, make)
     if received or timeout:
@@ -114,8 +135,9 @@ async def sleep(seconds: float) -> None:
 
     async def make(slot: Slot) -> None:
         await flow.wait([Wait("sleep", until=flow.deadline(slot, seconds))])
+        await flow.take_turn(slot)
 
-    await flow.perform("sleep", None, make)
+    await flow.perform("sleep", seconds, make)
     if seconds:
         flow.calls = 0
 
@@ -145,38 +167,36 @@ async def start_job(
     )
 
     async def make(slot: Slot) -> str:
-        id, now = _prefix(job) + flow.key_of(slot)[:16], time.time()
-        await flow.submit(
-            Job(id=id, request=request, submitted=now, parent=job.id, depth=job.depth + 1)
-        )
+        id = children_of(job.id) + slot.record.idempotency_key[:16]
+        await flow.submit(new_job(id, request, time.time(), job))
         return id
 
-    given = (prompt, model, agent, params)
-    id: str = await flow.perform("start_job", given, make, is_call=True)
+    id: str = await flow.perform("start_job", (prompt, model, agent, params), make)
     return id
 
 
 async def job_result(id: str) -> JobResult:
     """Wait, with no worker, for a child job. Raises `JobError` if it is dead or cancelled."""
     flow = _flow("job_result")
-    if not (isinstance(id, str) and id[:-16] == _prefix(flow.host.job)):
+    if not (isinstance(id, str) and id[:-16] == children_of(flow.host.job.id)):
         raise ValidationError(f"{id!r:.80} is not an id that start_job gave this workflow")
     topic = f"job:{id}"
 
-    async def make(slot: Slot) -> JobResult:
-        await flow.wait([Wait("job", topic, detail={"id": id})], lambda: id in flow.results)
-        if result := flow.results.get(id):
-            return result
-        child = msgspec.json.decode(flow.mailbox.latest(topic), type=Job)
-        if child.result is None:  # the message stays, and a later one may tell of a retry
-            raise JobError(child)
-        flow.results[id] = child.result
-        while flow.mailbox.has(topic):
-            flow.mailbox.pop(topic)
-        return child.result
+    async def make(slot: Slot) -> list[object]:
+        flow.deadline(slot, None, topic)
+        await flow.wait([Wait("job", topic, detail={"id": id})], lambda: id in flow.children)
+        await flow.take_turn(slot)
+        if id not in flow.children:
+            child = msgspec.json.decode(flow.mailbox.latest(topic))
+            if not child.get("result"):  # the message stays, and a later one may tell of a retry
+                raise JobError(msgspec.convert(child, Job))
+            flow.children[id] = child
+            while flow.mailbox.has(topic):
+                flow.mailbox.pop(topic)
+        return [flow.children[id]]
 
-    flow.results[id] = await flow.perform("job_result", id, make, JobResult)
-    return flow.results[id]
+    [flow.children[id]] = await flow.perform("job_result", id, make)
+    return msgspec.convert(flow.children[id]["result"], JobResult)
 
 
 async def restart(prompt: Prompt) -> NoReturn:
@@ -194,10 +214,6 @@ def _flow(name: str) -> Flow:
     )
 
 
-def _prefix(parent: Job) -> str:
-    return f"{parent.id if len(parent.id) < 400 else digest(parent.id)}/"
-
-
 def _check_seconds(name: str, seconds: float) -> None:
     if isinstance(seconds, bool) or not (isinstance(seconds, int | float) and 0 <= seconds < inf):
         raise ValidationError(f"{name} must be a number of seconds, not {seconds!r}")
@@ -205,10 +221,3 @@ def _check_seconds(name: str, seconds: float) -> None:
 
 def _is_async(function: object) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-
-
-async def _in_thread(call: Callable[[], object]) -> object:
-    # A thread cannot be cancelled, and one that hangs must not use up the loop's shared ones.
-    limiter = anyio.CapacityLimiter(1)
-    done = await anyio.to_thread.run_sync(lambda: [call()], abandon_on_cancel=True, limiter=limiter)
-    return done[0]

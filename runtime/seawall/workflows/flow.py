@@ -1,66 +1,40 @@
-"""One run of a workflow: its function from the start, with each finished step replayed."""
+"""One run of a workflow's steps: each is replayed from its record, or else run and recorded."""
 
-import time
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from contextvars import ContextVar
-from hashlib import sha256
 from math import inf
+from threading import get_ident
 from typing import Any, NoReturn, TypeVar
 
 import anyio
 import anyio.lowlevel
-import msgspec
-from msgspec import Struct
-from msgspec.structs import replace
+from msgspec import Raw
 
-from seawall_machines.failures.errors import AgentError, ValidationError, first_of
-from seawall_machines.jobs.job import Job, JobRequest, JobResult, Wait
+from seawall_machines.failures.errors import AgentError, ValidationError
+from seawall_machines.jobs.job import Job, Wait
+from seawall_machines.jobs.timeline import Place
 
-from ..agents.journal import Journal, current_inbox, keep, recall
+from ..agents.journal import Journal
 from ..calls.scope import current_recorder
-from .branches import Branch
-from .history import History, Part, Record, changed
+from .history import History
 from .host import Host, Mailbox
-from .idle import Idle
-from .stream import RecordedStream
-from .values import UNWRITABLE, Packed, digest, pack, pack_error, unpack, unpack_error
+from .identity import last_step
+from .records import NOTHING, Part, changed, storable
+from .stream import RecordedStream, open_streams
+from .turns import Slot, Turns
 
 T = TypeVar("T")
 
-MAX_RESULT = 32 * 2**20
-_LATE_CANCEL = 30.0  # seconds more that a replay allows for a step to be cancelled as it was
+_EFFECTS = ("step", "call", "start_job")  # these are on record before they start
+_CALLS = ("generate", "stream", "embed", "call", "agent", "start_job")
 
-_inside: ContextVar[Branch] = ContextVar("seawall_branch")
+_inside: ContextVar[Slot] = ContextVar("seawall_slot")
 
 
 class Stopped(BaseException):
     """Met only by code that has shielded itself from the cancellation that ends a run."""
-
-
-class Restart(Struct):
-    request: JobRequest
-
-
-class Slot(Struct):
-    """One step's place in the journal."""
-
-    name: str
-    branch: Branch
-    blank: Record  # what the code asks for
-    record: Record | None  # what an earlier run got
-    began: float
-    order: int = 0
-
-
-class Setback(Struct):
-    """A step raised or was cancelled. If the job now fails, its next run tries the step again. So
-    this is recorded only when the workflow goes on, having acted on it."""
-
-    slot: Slot
-    error: Exception | None
-    seconds: float
-    branches: int  # how many had been started by then
 
 
 class Flow:
@@ -69,266 +43,242 @@ class Flow:
     ) -> None:
         self.host, self.mailbox, self.submit = host, mailbox, submit
         self.calls = 0  # since it last got a message or slept
-        self.results: dict[str, JobResult] = {}  # of children, whose messages have been taken
-        self._max_calls = max_calls
-        self._history = History(host)
-        self._idle = Idle(self._history)
-        self.branches = self._idle.branches
-        self._scope = anyio.CancelScope(shield=True)  # so that the run is over before it unwinds
+        self.children: dict[str, Any] = {}  # the messages of those that have succeeded
+        self.history = History(host)
+        self.turns = Turns(self.history.records, host.now)
+        self.tasks = self.turns.tasks
+        self.history.watch(self.tasks)
+        self.is_cleaning_up = False
+        self.scope = anyio.CancelScope(shield=True)  # so that the run is over before it unwinds
+        self.value: object = None
+        self.error: BaseException | None = None
+        self._max_calls, self._thread = max_calls, get_ident()
+        self._open: dict[Slot, None] = {}
         self._shields: set[anyio.CancelScope] = set()
-        self._setbacks: list[Setback] = []
-        self._settled: list[Exception] = []  # errors that are in the journal for good
-        self._working = 0
-        self._is_over = False
-        self._value: object = None
-        self._error: BaseException | None = None
-        mailbox.on_arrival = self._idle.arrived
+        mailbox.on_arrival = self.turns.arrived
 
-    # The run.
-
-    async def run(self, function: Callable[[Job], Awaitable[object]]) -> object:
-        """The function's result, or a `Restart`. To wait, it has its host cancel it."""
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._main, function, tasks.cancel_scope)
-            try:
-                waits = await self._idle.watch(self._never_reached)
-                if not self._is_over:
-                    self._settle(self._setbacks)
-                    self.host.suspend(waits)
-            finally:
-                self.end()
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        if self._error is None:
-            return self._value
-        error = first_of(self._error)
-        if any(error is each for each in self._settled):
-            message = f"the workflow went on after {error!r}, so another run would fail as well"
-            raise ValidationError(message, code=getattr(error, "code", None), cause=error)
-        raise error if isinstance(error, AgentError) else self._error
-
-    async def _main(
-        self, function: Callable[[Job], Awaitable[object]], watching: anyio.CancelScope
-    ) -> None:
-        self.branches.begin()
-        current_recorder.set(self)
-        current_inbox.set(self)
-        with self._scope:
-            try:
-                self.finish(await function(self.host.job))
-            except BaseException as error:
-                self.end(error=error)
-        watching.cancel()
+    # The run's end.
 
     def finish(self, value: object) -> None:
-        if unplayed := self._history.unplayed:
-            self._never_reached(unplayed)
+        if self.turns.matcher.left and not self.host.job.is_cancelled:
+            self.end(error=self.turns.mismatch())
         self.end(value)
 
     def end(self, value: object = None, error: BaseException | None = None) -> None:
         """The first ending stands, whatever the function does as it unwinds."""
-        if not self._is_over:
-            self._is_over, self._value, self._error = True, value, error
-            for scope in (self._scope, *self._shields):
+        if not self.turns.is_over:
+            self.value, self.error = value, error
+            for scope in (self.scope, *self._shields):
                 scope.cancel()
-            self.branches.cancel_strays()
+            for task in self.tasks.strays():
+                task.cancel()
+            self.turns.end()
+
+    async def refuse(self, error: BaseException) -> NoReturn:
+        """End the job with an error that the function cannot catch."""
+        self.end(error=error)
+        await self.unwind()
 
     async def unwind(self) -> NoReturn:
         await anyio.lowlevel.checkpoint()
         raise Stopped
 
-    async def refuse(self, error: AgentError) -> NoReturn:
-        """End the job with an error that the function cannot catch."""
-        self.end(error=error)
-        await self.unwind()
-
-    def _never_reached(self, name: str) -> None:
-        self.end(error=changed(name, repr(self._history.records[name].what), "does not reach it"))
+    async def check(self) -> None:
+        if self.turns.is_over:
+            await self.unwind()
 
     # One step.
 
-    async def begin(
-        self, what: str, given: object, is_call: bool = False, hidden: Mapping[str, object] = {}
-    ) -> Slot:
-        """Take the next position. Return when the step may be replayed, or else run.
+    async def begin(self, what: str, given: object, hidden: Mapping[str, object] = {}) -> Slot:
+        """Return once the step may be replayed, or else run.
 
         `hidden` has the functions and objects in which it may differ from a step that looks alike.
         """
-        if (branch := self.branches.current()) is None and not self._is_over:
+        if get_ident() != self._thread:
             raise ValidationError(
-                f"{what} was called from a thread or task that is not the workflow's own; "
+                f"{what} was called from a thread that is not the workflow's own; "
                 "call that code through seawall.step"
             )
-        if branch and branch.finish_stream:
-            await branch.finish_stream()
-        if self._is_over or branch is None:
-            await self.unwind()
-        name, blank = f"flow:{branch.path}{branch.steps}", Record(what, digest(given))
-        closures = self._history.closures
-        if hidden and (captured := closures.see(blank.digest, hidden)).digests:
-            blank = replace(blank, captured=captured)
-        branch.steps += 1
-        slot = Slot(name, branch, blank, self._history.records.get(name), anyio.current_time())
-        earlier = slot.record or self.begun(slot) or blank
-        if (earlier.what, earlier.digest) != (what, blank.digest):
-            other = " with other arguments" if earlier.what == what else ""
-            await self.refuse(changed(name, repr(earlier.what), f"asks for {what!r}{other}"))
-        then, now = earlier.captured, blank.captured
-        if closures.has_mismatched or (
-            then and now and not closures.match(blank.digest, then, now)
-        ):
-            await self.refuse(changed(name, repr(what), "asks for it with other captured values"))
-        if now and now.varying and earlier is blank:  # or a replay might learn too late of that
-            self.host.note(f"{name}:begun", msgspec.json.encode(blank))
-        self.calls += is_call
-        if self.calls > self._max_calls and not slot.record:
-            message = f"the workflow made {self._max_calls} calls with no wait; raise max_calls"
-            await self.refuse(ValidationError(message, code="MAX_CALLS"))
-        branch.is_in_step = True
+        for stream in open_streams.get():
+            await stream.read_all()
+        await self.check()
+        identities = self.history.identities
         try:
-            await (self._recall(slot, slot.record) if slot.record else self._admit(slot))
+            ask = identities.ask(what, given, hidden, self.is_cleaning_up)
+        except ValidationError as refusal:
+            for other in (each for each in self._open if each.is_harmless and not each.parts):
+                self.host.note(other.name, b"")  # so that the job can go on once it has keys
+            await self.refuse(refusal)
+        self._open[slot := Slot(ask, given, hidden, self.tasks.current())] = None
+        try:
+            if name := self.turns.matcher.mistaken(ask):
+                await self.refuse(changed(name, repr(what), "asks for another like it first"))
+            await self.turns.place(slot)
+            await self.check()
+            if mismatch := identities.check(slot):
+                await self.refuse(mismatch)
+            self.calls += what in _CALLS
+            if not slot.is_replayed:
+                await self._start(slot)
         except BaseException as error:
             self.leave(slot, error)
             raise
         return slot
 
-    async def _recall(self, slot: Slot, record: Record) -> None:
-        slot.order = record.order
-        await self._take_turn(slot)
-        if record.error:
-            self._settled.append(error := unpack_error(record.error))
-            raise error
-        if record.cancelled_after is not None:
-            await anyio.sleep(inf if _has_deadline() else record.cancelled_after + _LATE_CANCEL)
-            await self.refuse(changed(slot.name, f"{record.what!r}, cancelled", "waits for it"))
-
-    async def _admit(self, slot: Slot) -> None:
-        if event := self._history.caught_up():
-            await self._idle.block(slot.branch, event, not _has_deadline())
-        while self.host.must_yield and not self._is_over:
-            if not self._working:
+    async def _start(self, slot: Slot) -> None:
+        if self.calls > self._max_calls:
+            message = f"the workflow made {self._max_calls} calls with no wait; raise max_calls"
+            await self.refuse(ValidationError(message, code="MAX_CALLS"))
+        while self.host.must_yield and not self.turns.is_over:
+            if not self.turns.working:
                 self.host.suspend(())
             await anyio.sleep(0.05)
+        await self.check()
+        slot.is_harmless = not slot.name
+        self.history.begin(slot, self.turns.timeline.now())
+        self.turns.set_working(slot, True)
+        if slot.ask.what.partition(" ")[0] in _EFFECTS:
+            await self.host.stored(slot.name)
+            await self.check()
+            slot.is_harmless = False
         await anyio.lowlevel.checkpoint_if_cancelled()
-        if known := [
-            each
-            for each in self._setbacks
-            if each.slot.branch.is_within(slot.branch) or slot.branch.born > each.branches
-        ]:
-            self._settle(known)
-            await self.host.flush()
-        if self._is_over:
-            await self.unwind()
+        self.host.width = max(self.host.width, self.turns.working)
 
-    async def _take_turn(self, slot: Slot) -> None:
-        if event := self._history.turn(slot.order):
-            with self._uninterrupted():
-                await self._idle.block(slot.branch, event)
-        if self._is_over:
-            await self.unwind()
+    async def recall(self, slot: Slot) -> Any:
+        """The recorded outcome, in its turn."""
+        record = slot.record
+        if record.is_cancelled:
+            await self.turns.until_cancelled(slot)
+        if not slot.has_turn:
+            await self.turns.turn(slot, is_sure=True)
+        await self.check()
+        return await self._outcome(slot)
 
-    async def keep(self, slot: Slot, value: object) -> Packed:
-        """Record a result. Once it is on its way to the store, the workflow is sure to get it."""
-        if self._is_over:
-            await self.unwind()
+    async def keep(self, slot: Slot, value: object) -> Any:
+        """Record a result. Once it is on its way to the store, the workflow is sure to get it.
+
+        The first run also gets it as it was stored, so that all runs see the same.
+        """
+        await self.check()
         try:
-            if len((packed := pack(value)).json) > MAX_RESULT:
-                raise ValueError(f"it is larger than the limit of {MAX_RESULT >> 20} MiB")
-        except UNWRITABLE as error:
-            message = f"the result of {slot.blank.what!r} cannot be stored as JSON: {error}"
-            await self.refuse(ValidationError(message))
-        slot.order = self._history.next_order()
-        slot.record = replace(slot.blank, order=slot.order, value=packed)
-        with self._uninterrupted():
-            await keep(self.host, slot.name, slot.record)
-        await self._take_turn(slot)
-        return packed
+            data = self.history.pack(slot, value)
+        except ValidationError as error:
+            await self.refuse(error)
+        self.history.end(slot, slot.turn or self.turns.timeline.queue(slot.name), value=data)
+        if not slot.has_turn:
+            await self.turns.outlast(slot, lambda: self.host.stored(slot.name))
+            await self.turns.turn(slot, is_sure=True)
+            await self.check()
+            if slot.is_late:
+                self.history.amend(slot, is_cancelled=True)
+        return await self._outcome(slot)
 
-    def leave(self, slot: Slot, error: BaseException | None = None) -> None:
-        slot.branch.is_in_step = False
-        self._history.played(slot.order)
-        self._idle.stir()
-        if error is not None and not slot.record and not self._is_over:
-            seconds = anyio.current_time() - slot.began
-            raised = error if isinstance(error, Exception) else None
-            self._setbacks.append(Setback(slot, raised, seconds, self.branches.count))
+    async def fail(self, slot: Slot, error: Exception, partial: Raw = NOTHING) -> NoReturn:
+        turn = await self.take_turn(slot)
+        try:
+            data = self.history.pack_error(slot, error)
+        except AgentError as unstorable:
+            await self.refuse(unstorable)
+        self.history.end(slot, turn, error=data, partial=partial)
+        raise self.history.error_of(slot).with_traceback(error.__traceback__)
 
-    def _settle(self, setbacks: list[Setback]) -> None:
-        for each in setbacks:
-            record = replace(each.slot.blank, cancelled_after=each.seconds)
-            if each.error is not None:
-                self._settled.append(each.error)
-                order = self._history.next_order(takes_a_turn=False)
-                record = replace(each.slot.blank, order=order, error=pack_error(each.error))
-            self.host.note(each.slot.name, msgspec.json.encode(record))
-        names = {each.slot.name for each in setbacks}
-        self._setbacks = [each for each in self._setbacks if each.slot.name not in names]
+    async def take_turn(self, slot: Slot) -> Place:
+        """For an outcome that is not lost if the step is cancelled first."""
+        await self.check()
+        if not (slot.turn and slot.has_turn):
+            slot.turn = self.turns.timeline.queue(slot.name)
+            await self.turns.turn(slot, is_sure=False)
+            await self.check()
+        return slot.turn
 
-    @contextmanager
-    def _uninterrupted(self) -> Iterator[None]:
-        with anyio.CancelScope(shield=True) as scope:
-            self._shields.add(scope)
-            try:
-                yield
-            finally:
-                self._shields.remove(scope)
+    async def _outcome(self, slot: Slot) -> Any:
+        try:
+            if not slot.record.error:
+                return self.history.value_of(slot)
+            raised = self.history.error_of(slot)
+        except ValidationError as error:
+            await self.refuse(error)
+        raise raised
+
+    def leave(self, slot: Slot, error: BaseException | None = None, partial: Raw = NOTHING) -> None:
+        del self._open[slot]
+        self.history.identities.ended(slot.ask)
+        self.turns.set_working(slot, False)
+        if not slot.name or self.turns.is_over:
+            return
+        last_step.set(slot.name)
+        is_cancelled = isinstance(error, anyio.get_cancelled_exc_class() | BaseExceptionGroup)
+        # The job's own cancellation leaves its steps as they were, for a retry.
+        is_jobs = self.is_cleaning_up and not slot.ask.is_cleanup
+        if is_cancelled and not (slot.is_replayed or slot.record.is_settled or is_jobs):
+            self.history.cancel(slot, self.turns.timeline.now(), partial)
+        self.turns.played(slot)
+        if not self.turns.timeline.is_replaying:
+            self.history.catch_up()
 
     @contextmanager
     def unrecorded(self, slot: Slot) -> Iterator[None]:
-        """The step's own work, of which no call is a step and no task is a branch."""
-        recorder, inside = current_recorder.set(None), _inside.set(slot.branch)
-        self._working += 1
-        self.host.width = max(self.host.width, self._working)
+        """The step's own work, of which no call is a step and no task is the workflow's."""
+        recorder, inside = current_recorder.set(None), _inside.set(slot)
         try:
             yield
         finally:
-            self._working -= 1
             _inside.reset(inside)
             current_recorder.reset(recorder)
+
+    def _shield(self) -> AbstractContextManager[object]:
+        """A step in a cancelled job's `finally` block must run, in a scope that is cancelled."""
+        if not (self.is_cleaning_up and sys.exception()) or self.turns.is_over:
+            return nullcontext()
+        is_cancelled = anyio.current_effective_deadline() == -inf
+        self._shields.add(scope := anyio.CancelScope(shield=is_cancelled))
+        return _never_absorbing(scope)
 
     async def perform(
         self,
         what: str,
         given: object,
         make: Callable[[Slot], Awaitable[object]],
-        shape: Any = None,
-        is_call: bool = False,
         hidden: Mapping[str, object] = {},
     ) -> Any:
-        """The first run also gets the result as it was stored, so that all runs see the same."""
-        slot = await self.begin(what, given, is_call, hidden)
-        try:
-            if not (packed := slot.record and slot.record.value):
-                with self.unrecorded(slot):
-                    value = await make(slot)
-                packed = await self.keep(slot, value)
-        except BaseException as error:
-            self.leave(slot, error)
-            raise
-        self.leave(slot)
-        return unpack(packed, shape)
+        with self._shield():
+            slot, raised = await self.begin(what, given, hidden), None
+            try:
+                if slot.is_replayed:
+                    return await self.recall(slot)
+                try:
+                    with self.unrecorded(slot):
+                        value = await make(slot)
+                except Exception as error:
+                    failure = error  # raised below, so that it is not the stored one's context
+                else:
+                    return await self.keep(slot, value)
+                await self.fail(slot, failure)
+            except BaseException as error:
+                raised = error
+                raise
+            finally:
+                self.leave(slot, raised)
 
-    def key_of(self, slot: Slot) -> str:
-        parts = (self.host.key, slot.name, slot.blank.what, slot.blank.digest)
-        return sha256(msgspec.json.encode(parts)).hexdigest()
-
-    def begun(self, slot: Slot) -> Record | None:
-        """Of a step that records something before it ends."""
-        return recall(self.host, f"{slot.name}:begun", Record)
-
-    def deadline(self, slot: Slot, seconds: float) -> float:
-        """The time that many seconds after the step first began."""
-        if (begun := self.begun(slot)) and begun.value:
-            return float(unpack(begun.value))
-        record = replace(slot.blank, value=pack(until := time.time() + seconds))
-        self.host.note(f"{slot.name}:begun", msgspec.json.encode(record))
+    def deadline(self, slot: Slot, seconds: float | None, topic: str | None = None) -> float | None:
+        """The time that many seconds after a wait first began."""
+        until = None if seconds is None else slot.record.until or self.host.now() + seconds
+        self.history.amend(slot, until=until, topic=topic)
         return until
 
     # What calls and agents see of it.
 
     async def call(
-        self, what: str, given: object, make: Callable[[], Awaitable[T]], shape: Any = None
+        self,
+        what: str,
+        given: object,
+        make: Callable[[], Awaitable[T]],
+        hidden: Mapping[str, object] = {},
     ) -> T:
-        result: T = await self.perform(what, given, lambda _: make(), shape, is_call=True)
+        async def made(slot: Slot) -> object:
+            return storable(await make())
+
+        result: T = await self.perform(what, given, made, hidden)
         return result
 
     def stream(self, given: object, stream: Any) -> Any:
@@ -339,39 +289,49 @@ class Flow:
         self, given: object, hidden: Mapping[str, object], journal: Journal | None
     ) -> AsyncIterator[Journal]:
         """It replays from its own steps. Its result repeats its prompt, so that is not stored."""
-        slot = await self.begin("agent", given, is_call=True, hidden=hidden)
-        try:
-            if not (slot.record or self.begun(slot)):
-                self.host.note(f"{slot.name}:begun", msgspec.json.encode(slot.blank))
-            steps = self._history.parts.pop(slot.name, {})
-            with self.unrecorded(slot):
-                yield journal or Part(self.host, slot.name, self.key_of(slot), steps)
-            if not slot.record:
-                await self.keep(slot, None)
-        except BaseException as error:
-            self.leave(slot, error)
-            raise
-        self.leave(slot)
+        with self._shield():
+            slot, raised = await self.begin("agent", given, hidden), None
+            try:
+                record = slot.record
+                if slot.is_replayed and not record.value:
+                    await self.recall(slot)
+                slot.parts = self.history.parts.pop(slot.name, {})
+                self.turns.set_working(slot, True)
+                try:
+                    with self.unrecorded(slot):
+                        yield journal or Part(self.host, slot.name, record, slot.parts)
+                except Exception as error:
+                    if slot.is_replayed:  # it raised no such thing before
+                        await self.refuse(error)
+                    await self.fail(slot, error)
+                self.turns.set_working(slot, not slot.is_replayed)
+                await (self.recall(slot) if slot.is_replayed else self.keep(slot, None))
+            except BaseException as error:
+                raised = error
+                raise
+            finally:
+                self.leave(slot, raised)
 
     async def take(self, topic: str) -> bytes | None:
         return await self.mailbox.take(topic)
+
+    async def hear(self, step: str, is_open: bool) -> list[str]:
+        return []  # a workflow's messages are for its own `receive`
 
     async def wait(self, waits: Sequence[Wait], is_done: Callable[[], bool] = bool) -> None:
         """Until one of the topics has a message, or one of the times has come."""
         topics = [wait.topic for wait in waits if wait.kind != "sleep"]
         until = min((wait.until for wait in waits if wait.until is not None), default=inf)
-        # A cancel scope's timer would be lost with the worker.
-        may_suspend = waits[0].kind == "approval" or not _has_deadline()
         await self.mailbox.open()
-        while not (is_done() or any(map(self.mailbox.has, topics))) and time.time() < until:
-            self._working -= 1
-            try:
-                await self._idle.wait(_inside.get(), waits, may_suspend)
-            finally:
-                self._working += 1
-        if self._is_over:
-            await self.unwind()
+        while not (is_done() or any(map(self.mailbox.has, topics))) and self.host.now() < until:
+            await self.check()
+            await self.turns.wait(_inside.get(), waits, until)
+        await self.check()
 
 
-def _has_deadline() -> bool:
-    return anyio.current_effective_deadline() < inf
+@contextmanager
+def _never_absorbing(scope: anyio.CancelScope) -> Iterator[None]:
+    with scope:
+        yield
+    if scope.cancelled_caught:
+        raise Stopped

@@ -1,115 +1,167 @@
-"""What earlier runs of a workflow recorded, and the order in which results are handed out.
+"""One run's view of its journal: the records, what is written to them, and their values."""
 
-A step is stored as `flow:POSITION`, where the position is its branch and its number there. Whatever
-it records on the way, such as an agent's turns, has that and a colon in front.
-"""
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
-from collections import defaultdict, deque
+from msgspec import Raw
+from msgspec.structs import replace
 
-import anyio
-from msgspec import Struct
+from seawall_machines.failures.errors import AgentError, ValidationError, first_of
+from seawall_machines.jobs.timeline import Place
 
-from seawall_machines.failures.errors import ValidationError
-
-from ..agents.closures import Captured, Closures
-from ..agents.journal import Journal, recall
-from .values import Packed, Raised
-
-
-class Record(Struct, frozen=True, omit_defaults=True):
-    what: str
-    digest: str  # of what it was given
-    order: int = 0  # in which the workflow got its outcome, if it got one
-    value: Packed | None = None
-    error: Raised | None = None
-    cancelled_after: float | None = None  # seconds, by the workflow's own code
-    captured: Captured | None = None
+from ..agents.lookalikes import captured
+from . import codec, format2
+from .host import Host
+from .identity import Identities
+from .records import MAX_RESULT, NOTHING, Record, changed, encode_record, parts_of
+from .tasks import Tasks
+from .turns import Slot
 
 
 class History:
-    """Concurrent branches get their results in the recorded order, so races end as they did."""
+    def __init__(self, host: Host) -> None:
+        if "turn:1" in host.steps:
+            raise changed("turn:1", "a turn of an agent", "is a workflow")
+        self.parts = parts_of(host.steps)
+        self.records = format2.records_in(self.parts, host.key)
+        kind = Identities if host.job.format > 2 else format2.Positions
+        self.identities = kind(host.key, self.records)
+        self._host = host
+        self._classes: codec.Classes = {}
+        self._patches = {name: True for name in host.steps if name.startswith("patch:")}
+        self._raised: dict[int, tuple[Exception, Slot]] = {}  # by the error's id
+        # Nothing is written until the code has matched the journal, so it can still be restored.
+        self._unwritten: dict[str, bytes] | None = {} if self.records else None
 
-    def __init__(self, journal: Journal) -> None:
-        self.records: dict[str, Record] = {}
-        self.parts: dict[str, dict[str, bytes]] = defaultdict(dict)
-        self.closures = Closures(journal.key)
-        for name, data in journal.steps.items():
-            kind, _, rest = name.partition(":")
-            position, _, part = rest.partition(":")
-            is_record = kind == "flow" and part in ("", "begun")
-            record = recall(journal, name, Record) if is_record else None
-            if record and record.captured:
-                self.closures.learn(record.digest, record.captured)
-            if kind == "flow" and part:
-                self.parts[f"flow:{position}"][part] = data
-            elif record:
-                self.records[name] = record
-            elif kind == "turn":
-                raise changed(name, "a turn of an agent", "is a workflow")
-        self._names = {record.order: name for name, record in self.records.items() if record.order}
-        self._due = deque(sorted(self._names))
-        self._left = set(self._due)
-        self._last = self._last_recalled = max(self._due, default=0)
-        self._turns: dict[int, anyio.Event] = {}
-        self._newcomers: list[anyio.Event] = []
+    def watch(self, tasks: Tasks) -> None:
+        if isinstance(self.identities, format2.Positions):
+            self.identities.watch(tasks)
 
-    @property
-    def unplayed(self) -> str | None:
-        """The next step that an earlier run finished, and that this run has yet to reach."""
-        return self._names.get(self._due[0]) if self._due else None
+    def catch_up(self) -> None:
+        unwritten, self._unwritten = self._unwritten or {}, None
+        for name, data in unwritten.items():
+            self._host.note(name, data)
 
-    def next_order(self, takes_a_turn: bool = True) -> int:
-        self._last += 1
-        if takes_a_turn:
-            self._due.append(self._last)
-            self._left.add(self._last)
-        return self._last
+    def is_patched(self, patch: str, is_new_ground: bool) -> bool:
+        """A job that was past here has later steps, and always will, so only "yes" is stored."""
+        if (name := f"patch:{patch}") not in self._patches:
+            self._patches[name] = is_new_ground
+            if is_new_ground:
+                self._note(name, b"true")
+        return self._patches[name]
 
-    def turn(self, order: int) -> anyio.Event | None:
-        """What to wait for, if anything, before the workflow gets that outcome."""
-        if order not in self._left or order == self._due[0]:
-            return None
-        return self._turns.setdefault(order, anyio.Event())
+    # Writing.
 
-    def caught_up(self) -> anyio.Event | None:
-        """What a new step must wait for, so that changed code is found out before it acts."""
-        if self.unplayed is None:
-            return None
-        self._newcomers.append(event := anyio.Event())
-        return event
+    def begin(self, slot: Slot, place: Place) -> None:
+        self.catch_up()
+        if slot.name:
+            record = replace(slot.record.unfinished(), ask=slot.ask)
+        else:
+            slot.name, key = self.identities.new(slot.ask)
+            record = Record(slot.ask, key, place, self._host.now())
+        self._write(slot, replace(record, captured=slot.captured) if slot.captured else record)
 
-    def played(self, order: int) -> None:
-        self._left.discard(order)
-        if event := self._turns.pop(order, None):
-            event.set()
-        while self._due and self._due[0] not in self._left:
-            self._due.popleft()
-        if self._due and (event := self._turns.pop(self._due[0], None)):
-            event.set()
-        while self._newcomers and self.unplayed is None:
-            self._newcomers.pop(0).set()
+    def end(self, slot: Slot, place: Place, **outcome: Raw) -> None:
+        record = replace(slot.record, ended=place, ended_at=self._host.now(), **outcome)
+        self.records[slot.name] = slot.record = record
+        self._host.finish(slot.name, encode_record(record), slot.ask.what)
 
-    def give_up_order(self) -> None:
-        """For branches that hold each other up, as they may with a lock. Each keeps its steps."""
-        for order in [each for each in self._due if each <= self._last_recalled]:
-            self.played(order)
+    def cancel(self, slot: Slot, place: Place, partial: Raw) -> None:
+        ending = {"ended": place, "ended_at": self._host.now(), "partial": partial}
+        self.amend(slot, is_cancelled=True, is_reopened=False, error=NOTHING, format=3, **ending)
+
+    def amend(self, slot: Slot, **changes: Any) -> None:
+        self._write(slot, replace(slot.record, **changes))
+
+    def _write(self, slot: Slot, record: Record) -> None:
+        if record != self.records.get(slot.name):
+            self._note(slot.name, encode_record(record))
+        self.records[slot.name] = slot.record = record
+
+    def _note(self, name: str, data: bytes) -> None:
+        if self._unwritten is None:
+            self._host.note(name, data)
+        else:
+            self._unwritten[name] = data
+
+    # When the function fails.
+
+    def is_final(self, error: BaseException) -> bool:
+        """Whether it is a step's error that every run would raise, as later steps acted on it."""
+        _, slot = self._raised.get(id(first_of(error)), (None, None))
+        return bool(slot and (slot.record.is_reopened or slot.name in self._followed()))
+
+    def setbacks(self, error: BaseException) -> dict[str, Record]:
+        """The errors and cancellations that led to this failure, or came after any that did."""
+        records, followed = self.records, self._followed()
+        causes = (self._raised[id(each)][1] for each in _family(error) if id(each) in self._raised)
+        places = [slot.record.ended or () for slot in causes if slot.name not in followed]
+        since = min([*places, max((record.began for record in records.values()), default=())])
+        return {
+            name: record
+            for name, record in records.items()
+            if (record.error or record.is_cancelled) and (record.ended or ()) >= since
+            if record.is_settled and (record.value or name not in followed)
+        }
+
+    def rewrite(self, name: str, record: Record) -> None:
+        self._host.note(name, encode_record(record))
+
+    def _followed(self) -> set[str]:
+        return {record.ask.after for record in self.records.values()}
+
+    # Values.
+
+    def pack(self, slot: Slot | None, value: object) -> Raw:
+        try:
+            if len(data := codec.pack(value, self._classes)) > MAX_RESULT:
+                raise codec.Unstorable(f"it is larger than the limit of {MAX_RESULT >> 20} MiB")
+        except codec.Unstorable as error:
+            what = slot.ask.what if slot else "a step"
+            message = f"the result of {what!r} cannot be stored as JSON: {error}"
+            raise ValidationError(message) from None
+        return Raw(data)
+
+    def pack_error(self, slot: Slot, error: Exception) -> Raw:
+        with suppress(codec.Unstorable):
+            if len(data := codec.pack_error(error, self._classes)) <= MAX_RESULT:
+                return Raw(data)
+        # As if the function had not caught it, so the step is tried again.
+        raise AgentError(
+            f"{slot.ask.what!r} raised a {type(error).__name__} that cannot be stored as it is; "
+            f"catch it inside the step. It said: {error}",
+            cause=error,
+        )
+
+    def value_of(self, slot: Slot, data: Raw | None = None) -> Any:
+        if slot.record.format == 2:
+            return format2.value_of(slot.record, slot.given)
+        return self._unpack(slot, data or slot.record.value)
+
+    def error_of(self, slot: Slot) -> Exception:
+        is_old = slot.record.format == 2
+        error = format2.error_of(slot.record) if is_old else self._unpack(slot, slot.record.error)
+        self._raised[id(error)] = error, slot
+        return error
+
+    def _unpack(self, slot: Slot, raw: Raw) -> Any:
+        # A class that is made inside a function has namesakes, and the step's own is the one.
+        if b"<locals>" in (data := bytes(raw)) and slot.is_replayed:
+            objects = (each for one in slot.hidden.values() for each in captured(one))
+            self._classes |= {codec.class_path(c): c for c in objects if isinstance(c, type)}
+        try:
+            return codec.unpack(data, self._classes)
+        except ValueError as error:
+            raise changed(slot.name, repr(slot.ask.what), f"cannot read it: {error}") from None
 
 
-class Part:
-    """The journal of one agent's run."""
-
-    def __init__(self, outer: Journal, name: str, key: str, steps: dict[str, bytes]) -> None:
-        self.key, self.steps = key, steps
-        self._outer, self._name = outer, name
-
-    async def record(self, step: str, data: bytes) -> None:
-        await self._outer.record(f"{self._name}:{step}", data)
-        self.steps[step] = data
-
-
-def changed(name: str, recorded: str, now: str) -> ValidationError:
-    return ValidationError(
-        f"the workflow no longer matches its journal: {name} was {recorded}, and now the code "
-        f"{now}; restore the code and retry the job",
-        code="WORKFLOW_CHANGED",
-    )
+def _family(error: BaseException) -> Iterator[BaseException]:
+    """It, its members and its causes."""
+    found, seen = [error], set()
+    while found:
+        if id(each := found.pop()) not in seen:
+            seen.add(id(each))
+            yield each
+            found += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            found += filter(None, [each.__cause__])

@@ -13,10 +13,17 @@ class Host(Journal, Protocol):
     width: int  # the most steps that have run at once
     must_yield: bool  # the worker wants the job to stop, once nothing is in flight
 
-    def note(self, step: str, data: bytes) -> None:
-        """Store a step with the next write."""
+    def now(self) -> float:
+        """Seconds since the epoch, by which the job's waits end."""
 
-    async def flush(self) -> None: ...
+    def note(self, step: str, data: bytes) -> None:
+        """Store a step with the next write. No data forgets it."""
+
+    def finish(self, step: str, data: bytes, what: str) -> None:
+        """As `note`, for one that has ended: the job has got on, and its followers are told."""
+
+    async def stored(self, step: str) -> None:
+        """Return once that step is stored, and so all that was noted before it."""
 
     def suspend(self, waits: Sequence[Wait]) -> None:
         """Cancel the run. With no waits, the job goes back to the queue."""

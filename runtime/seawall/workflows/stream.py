@@ -1,25 +1,21 @@
 """A stream in a workflow: passed on as it comes the first time, and replayed after that."""
 
 from collections import deque
+from contextvars import ContextVar
 from typing import Any, Self
 
-from msgspec import Struct
-from msgspec.structs import replace
+import anyio
 
 from seawall_machines.config import Dialect
 from seawall_machines.failures.errors import ValidationError
 
 from ..apis.conversation import Delta, Reply
 from ..calls.stream import Stream
-from .values import Packed, pack, unpack
+from .records import NOTHING, Streamed, storable
+from .turns import Slot
 
-
-class Streamed(Struct, frozen=True):
-    endpoint: str
-    model: str
-    dialect: Dialect
-    deltas: list[Delta]
-    reply: Packed | None  # if it was read to its end
+# A step may depend on what its task has read so far, so the stream is first read and recorded.
+open_streams: ContextVar[tuple["RecordedStream", ...]] = ContextVar("seawall_streams", default=())
 
 
 class RecordedStream:
@@ -33,10 +29,13 @@ class RecordedStream:
         self._flow, self._given, self._stream = flow, given, stream
         self.arrived: deque[Delta] = deque()  # and not yet taken
         self._deltas: list[Delta] = []
-        self._slot: Any = None  # while the answer is still coming
+        self._slot: Slot | None = None  # until its outcome has had its turn
+        self._reading = anyio.Lock(fast_acquire=True)
         self._is_open = False
         self._reply: Reply | None = None
         self._error: Exception | None = None
+        earlier = (each for each in open_streams.get() if each._slot or not each._is_open)
+        open_streams.set((*earlier, self))
 
     @property
     def reply(self) -> Reply:
@@ -46,23 +45,31 @@ class RecordedStream:
         if self._is_open:
             raise ValidationError("a stream can be opened only once")
         self._is_open, flow = True, self._flow
-        slot = await flow.begin("stream", self._given, is_call=True)
-        source: Streamed | Stream
-        if slot.record:
-            flow.leave(slot)
-            source = kept = unpack(slot.record.value, Streamed)
-            self.arrived.extend(kept.deltas)
-            self._reply = kept.reply and unpack(kept.reply, Reply)
-        else:
-            try:
-                with flow.unrecorded(slot):
-                    source = await self._stream.open()
-            except BaseException as error:
-                flow.leave(slot, error)
-                raise
-            self._slot, slot.branch.finish_stream = slot, self._read_all
+        slot = await flow.begin("stream", self._given)
+        record = slot.record
+        try:
+            source: Streamed | Stream
+            if not slot.is_replayed:
+                source = await self._connect(slot)
+            elif kept := record.value or record.partial:
+                source = streamed = flow.history.value_of(slot, kept)
+                self.arrived.extend(streamed.deltas)
+            else:  # it did not open
+                source = await flow.recall(slot)
+        except BaseException as error:
+            flow.leave(slot, error)
+            raise
         self.endpoint, self.model, self.dialect = source.endpoint, source.model, source.dialect
+        self._slot = slot
         return self
+
+    async def _connect(self, slot: Slot) -> Stream:
+        try:
+            with self._flow.unrecorded(slot):
+                return await self._stream.open()
+        except Exception as error:
+            await self._flow.fail(slot, error)
+            raise
 
     async def aclose(self) -> None:
         self.arrived.clear()
@@ -80,49 +87,62 @@ class RecordedStream:
     async def __anext__(self) -> Delta:
         if not self._is_open:
             raise ValidationError("open the stream first, with `async with`")
-        if self._slot and not self.arrived:
+        while self._slot and not self.arrived:
             await self._read()
         if self.arrived:
             return self.arrived.popleft()
         raise self._error or StopAsyncIteration
 
-    async def _read_all(self) -> None:
-        """Its branch is about to take a step, which may depend on what it has read so far."""
+    async def read_all(self) -> None:
         while self._slot:
             await self._read()
 
     async def _read(self) -> None:
-        delta: Delta | None
-        try:
-            if self._stream.arrived:
-                delta = self._stream.arrived.popleft()
-            else:
-                with self._flow.unrecorded(self._slot):
+        count = len(self._deltas)
+        async with self._reading:
+            if (slot := self._slot) is None or count < len(self._deltas):
+                return
+            if slot.is_replayed:
+                return await self._end(None)
+            try:
+                with self._flow.unrecorded(slot):
                     delta = await anext(self._stream, None)
-        except BaseException as error:
-            await self._end(error)
-            if not isinstance(error, Exception):
+            except BaseException as error:
+                await self._end(error)
+                if isinstance(error, Exception):
+                    return
                 raise
-            self._error = error
-            return
-        if delta is None:
-            self._reply = unpack(pack(self._stream.reply), Reply)
-            await self._end(None)
-        else:
-            self._deltas.append(replace(delta, data=b""))
-            self.arrived.append(delta)
+            if delta is None:
+                self._reply = self._stream.reply
+                return await self._end(None)
+            self._deltas += (more := [delta, *self._stream.arrived])
+            self.arrived += more
+            self._stream.arrived.clear()
 
     async def _end(self, error: BaseException | None) -> None:
-        slot, self._slot = self._slot, None
+        """Record how it ended, or replay that. An error is raised once the reader gets to it."""
+        slot, self._slot, flow = self._slot, None, self._flow
         if slot is None:
             return
-        slot.branch.finish_stream = None
+        partial = NOTHING
         try:
-            with self._flow.unrecorded(slot):
+            if slot.is_replayed:
+                self._reply = None if error else (await flow.recall(slot)).reply
+                return
+            with flow.unrecorded(slot):
                 await self._stream.aclose()
+            reply = self._reply and storable(self._reply)
+            kept = Streamed(self.endpoint, self.model, self.dialect, self._deltas, reply)
             if error is None:
-                reply = pack(self._reply) if self._reply else None
-                kept = Streamed(self.endpoint, self.model, self.dialect, self._deltas, reply)
-                await self._flow.keep(slot, kept)
+                self._reply = (await flow.keep(slot, kept)).reply
+                return
+            partial = flow.history.pack(slot, kept)
+            if isinstance(error, Exception):
+                await flow.fail(slot, error, partial)
+        except Exception as raised:
+            self._error = raised
+        except BaseException as raised:
+            error = raised
+            raise
         finally:
-            self._flow.leave(slot, error)
+            flow.leave(slot, error, partial)

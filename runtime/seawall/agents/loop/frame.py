@@ -31,11 +31,12 @@ class Settings(Struct, frozen=True):
     hooks: Hooks
     max_turns: int
     max_inner_turns: int
-    tool_timeout: float
+    tool_timeout: float | None
     max_tool_output: int
     raise_tool_errors: bool
     answer: AnswerForm | None
     max_answer_attempts: int
+    summarise_at: int | None
 
 
 class Frame(Struct):

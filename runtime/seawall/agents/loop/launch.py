@@ -12,7 +12,7 @@ from seawall_machines.records import Usage
 from ...calls.scope import call_scope
 from ..approvals import ApprovalRequired, Approvals, Decision, RunState, waits_for
 from ..events import current_listener
-from ..journal import Journal, current_inbox, is_in_memory
+from ..journal import Journal, current_inbox, is_in_memory, refusal_of
 from ..nesting import MAX_DEPTH, Budget, InnerJournal, Start, Step, current_step
 from ..results import AgentResult
 from ..tools.servers import Servers
@@ -86,6 +86,7 @@ class Launch(Struct, frozen=True):
             framed, heard = current_frame.set(frame), current_listener.set(None)
             if within:
                 within.running.add(id(frame))
+                within.pause_clock()
             try:
                 return await self._run(frame)
             except AgentError as error:
@@ -100,14 +101,16 @@ class Launch(Struct, frozen=True):
                 current_frame.reset(framed)
                 if within:
                     within.running.discard(id(frame))
+                    within.pause_clock()
                 if step and frame.recalled != Usage():
                     step.recalled += frame.recalled
                 if isinstance(journal, InnerJournal):
                     journal.step.in_runs += scope.usage
+                    journal.close()
 
     async def _run(self, frame: Frame) -> AgentResult:
         try:
-            toolbox = await self.servers.toolbox(frame.deadline)
+            toolbox = await self.servers.toolbox(frame.deadline, bool(refusal_of(frame.journal)))
         except MCPError as error:
             raise frame.cannot_resume(error) from None
         if toolbox is None:

@@ -1,6 +1,7 @@
 """One run of an agent: the loop of model turns, each taken from the journal if it is there."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
@@ -18,14 +19,15 @@ from ...calls.scope import call_scope
 from .. import transcript
 from ..approvals import ApprovalRequired
 from ..events import AgentListener, FellBack, ReasoningDelta, TextDelta, TurnStarted
-from ..journal import Turn, keep, keep_paid, recall, recall_paid
+from ..journal import Turn, keep, keep_paid, recall, recall_paid, refusal_of
 from ..nesting import Step, enter_step
 from ..results import AgentResult, InvalidAnswerError, MaxTurnsError, MaxUsageError, UnfinishedError
+from ..summary import summarised
 from ..tools.answer import Answer
 from ..tools.functions import Toolbox
 from ..transcript import Edit, Json
 from .frame import Frame, timed_out
-from .tool_calls import ToolCalls, step_key
+from .tool_calls import ToolCalls, key_of
 
 T = TypeVar("T")
 
@@ -53,7 +55,12 @@ class Run:
     async def finish(self) -> AgentResult:
         settings, form, misses = self._settings, self._settings.answer, 0
         recalled: Turn | None = None
-        for number in range(1, settings.max_turns + 1):
+        last = settings.max_turns
+        for number in count(1):
+            if await self._hear(number):  # a new request has turns of its own
+                last = number - 1 + settings.max_turns
+            if number > last:
+                break
             recalled = self._recall_turn(number) if number == 1 or recalled else None
             turn = recalled or await self._turn(number)
             self._shortenings = 0
@@ -62,6 +69,8 @@ class Run:
             answer = form.read(message["content"], calls, turn.finish_reason) if form else None
             if isinstance(answer, Answer):
                 self._messages += [transcript.tool_result(call.id, "Accepted.") for call in calls]
+                if recalled and await self._said(number + 1):
+                    continue
                 return self._result(answer.text, number, turn, answer.value)
             if calls:
                 told = {call.id: f"Error: {answer}" for call in calls if form and form.takes(call)}
@@ -69,12 +78,29 @@ class Run:
                 self._messages += await work.results(number, calls, told)
             elif answer:
                 self._messages.append({"role": "user", "content": f"Error: {answer}"})
-            else:
+            elif not (recalled and await self._said(number + 1)):
                 return self._result(message["content"], number, turn)
             if answer and (misses := misses + 1) == settings.max_answer_attempts:
                 why = f"none of the model's {misses} answers fitted; the last was told: {answer}"
                 raise self._unfinished(InvalidAnswerError, number, why)
-        raise self._out_of_turns(settings.max_turns, "max_turns")
+        raise self._out_of_turns(last, "max_turns")
+
+    async def _hear(self, number: int) -> bool:
+        said = await self._said(number)
+        self._messages += [{"role": "user", "content": text} for text in said]
+        return bool(said)
+
+    async def _said(self, number: int) -> list[str]:
+        """The messages to its job that come before that turn.
+
+        A job cannot succeed with one unread. It runs again, and so asks after its last turn.
+        """
+        frame = self._frame
+        if frame.outer or (inbox := frame.approvals.inbox) is None:
+            return []
+        steps = frame.journal.steps
+        has_begun = f"turn:{number}" in steps or f"shorten:{number}:0" in steps
+        return await inbox.hear(f"said:{number}", not has_begun)
 
     def _result(self, text: str, turns: int, last: Turn, output: object = None) -> AgentResult:
         ending = (last.model, last.endpoint, last.finish_reason, output)
@@ -101,6 +127,10 @@ class Run:
 
     async def _turn(self, number: int) -> Turn:
         frame, tried, paid = self._frame, 0, 0
+        if refusal := refusal_of(frame.journal):
+            raise refusal
+        if self._settings.summarise_at and not self._shortenings:
+            await self._summarise(number, self._settings.summarise_at)
         while True:
             with call_scope({}) as scope:
                 try:
@@ -110,7 +140,7 @@ class Run:
                     if tried == _MAX_SHORTENINGS or paid == _MAX_PAID_SHORTENINGS:
                         raise
                     name = f"shorten:{number}:{self._shortenings + tried}"
-                    hook, key = "on_context_overflow", step_key(frame.journal, name)
+                    hook, key = "on_context_overflow", key_of(frame.journal, name)
                     with enter_step(name, hook, key, frame.journal, frame.budget) as step:
                         edit = await self._shorten(error, step)
                     if not edit:
@@ -125,6 +155,20 @@ class Run:
         turn = Turn(reply.message, reply.finish_reason, scope.usage, *ending)
         await keep(frame.journal, f"turn:{number}", turn)
         return turn
+
+    async def _summarise(self, number: int, size: int) -> None:
+        frame, old = self._frame, self._messages
+        with call_scope({}) as scope:
+            new = await summarised(old, size, partial(self._write_summary, number))
+        if new:
+            edit = transcript.edit_between(old, new)
+            await keep_paid(frame.journal, f"shorten:{number}:0", edit, scope.usage)
+            self._messages, self._shortenings = transcript.edited(old, edit), 1
+
+    async def _write_summary(self, number: int, prompt: str) -> str:
+        self._check_limits(number)
+        routing = {name: self._keywords[name] for name in ("model", "fallbacks", "hooks")}
+        return (await self._runtime.generate(prompt, timeout=self._time_left(), **routing)).text
 
     async def _ask(self, number: int) -> Reply:
         frame = self._frame
@@ -145,9 +189,12 @@ class Run:
             raise self._unfinished(MaxUsageError, number - 1, why)
 
     def _send(self, method: Callable[..., T]) -> T:
+        messages = self._settings.system + self._messages
+        return method(messages, timeout=self._time_left(), **self._keywords)
+
+    def _time_left(self) -> float | None:
         frame = self._frame
-        timeout = frame.timeout and max(frame.deadline - anyio.current_time(), 1e-9)
-        return method(self._settings.system + self._messages, timeout=timeout, **self._keywords)
+        return frame.timeout and max(frame.deadline - anyio.current_time(), 1e-9)
 
     async def _ask_aloud(self, number: int, listener: AgentListener) -> Reply:
         def announce(model: str) -> None:

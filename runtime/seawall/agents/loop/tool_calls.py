@@ -17,7 +17,7 @@ from ...config.documents import suggestion
 from .. import transcript
 from ..approvals import ApprovalRequired
 from ..events import ApprovalNeeded, ToolEnded, ToolStarted
-from ..journal import Journal, Turn, keep_paid, recall_paid
+from ..journal import Journal, Turn, keep_paid, recall_paid, refusal_of
 from ..nesting import Step, enter_step
 from ..tools.content import Content, capped, content_of, messages_for, text_of
 from ..tools.functions import Offer, Toolbox, current_key
@@ -26,10 +26,11 @@ from .frame import Frame, timed_out
 
 INTERRUPTED = "TOOL_INTERRUPTED"
 _PARALLEL_CALLS = 64
+_TIMEOUT = 300.0
 _CONTENT: Any = Content
 
 
-def step_key(journal: Journal, *step: str) -> str:
+def key_of(journal: Journal, *step: str) -> str:
     return sha256(encode([journal.key, *step])).hexdigest()
 
 
@@ -49,6 +50,8 @@ class ToolCalls:
                 results[name] = recalled.value
                 frame.count_recalled(recalled.usage)
         waiting = [step for step in reversed(steps) if results[step] is None]
+        if waiting and (refusal := refusal_of(frame.journal)):
+            raise refusal
         # A call that the output limit cut short may still parse, but with arguments missing.
         self._cut_off = calls[-1] if turn.finish_reason != "tool_calls" else None
         for call in [steps[step] for step in waiting if self._was_due(steps[step])]:
@@ -61,7 +64,7 @@ class ToolCalls:
             try:
                 while waiting:
                     call = steps[name := waiting.pop()]
-                    current_key.set(key := step_key(frame.journal, name, call.name, call.arguments))
+                    current_key.set(key := key_of(frame.journal, name, call.name, call.arguments))
                     with enter_step(name, call.name, key, frame.journal, frame.budget) as step:
                         results[name] = await self._result(step, call)
             except anyio.get_cancelled_exc_class():
@@ -117,7 +120,7 @@ class ToolCalls:
                 reason = f": {decision.reason}" if decision.reason else "."
                 output = capped(f"This call was refused, and was not run{reason}", limit)
             elif offer and arguments is not None and not error:
-                output = content_of(await self._call(offer, arguments), limit)
+                output = content_of(await self._call(step, offer, arguments), limit)
         except Exception as raised:
             # Told of it, the model would start the inner run afresh, and its tools with it.
             if isinstance(first := first_of(raised), AgentError) and first in step.outages:
@@ -125,8 +128,8 @@ class ToolCalls:
             error = _failure(raised, call)
         finally:
             step.journal = None  # a run that outlives the call, or a hook's, is no part of it
-        if step.fatal:
-            raise step.fatal
+        if fatal := step.fatal or (step.pending and step.needs_key):
+            raise fatal
         if step.pending:  # whatever the tool made of its inner run's pause
             return ApprovalRequired(step.pending)
         ending = None
@@ -168,9 +171,10 @@ class ToolCalls:
             offer.check(arguments)
         return offer, arguments
 
-    async def _call(self, offer: Offer, arguments: Json) -> object:
-        timeout = offer.timeout or self._frame.settings.tool_timeout
-        with anyio.move_on_after(timeout):
+    async def _call(self, step: Step, offer: Offer, arguments: Json) -> object:
+        given = offer.timeout or self._frame.settings.tool_timeout
+        with anyio.move_on_after(timeout := given or _TIMEOUT) as scope:
+            step.time_limit = None if given else (scope, timeout)
             return await offer.run(arguments)
         message = f"no result within {timeout:g} s; the call may still take effect"
         raise ToolExecutionError(message, subtype="timeout")

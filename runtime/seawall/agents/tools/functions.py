@@ -11,13 +11,12 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
-import anyio
-import anyio.to_thread
 from msgspec import Struct
 
 from seawall_machines.failures.errors import ValidationError
 
 from ...apis.codec import encode
+from ..threads import in_thread
 from ..transcript import MAX_NAME, Json, safe_name
 from .arguments import Arguments
 
@@ -97,7 +96,7 @@ def scalar(value: object) -> object:
 
 def check_limits(**limits: float | None) -> None:
     for name, value in limits.items():
-        kind = int if name.startswith("max_") else int | float
+        kind = int if name.startswith(("max_", "summarise_")) else int | float
         if value is not None and not (isinstance(value, kind) and value > 0):
             unit = "whole number" if kind is int else "number of seconds"
             raise ValidationError(f"{name} must be a positive {unit}, not {value!r}")
@@ -146,9 +145,5 @@ async def _run(
     if inspect.iscoroutinefunction(function):
         result = call()
     else:
-        # With a limiter of its own, a tool that hangs uses up none of the host's threads.
-        # The list is for trio, which refuses a coroutine, as a decorated async function gives.
-        (result,) = await anyio.to_thread.run_sync(
-            lambda: [call()], abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
-        )
+        result = await in_thread(call, key := current_key.get(), key)
     return await result if inspect.isawaitable(result) else result

@@ -51,10 +51,10 @@ class Servers:
             for ended in [ended for link in self._links for ended in link.close()]:
                 await ended.wait()
 
-    async def toolbox(self, deadline: float) -> Toolbox | None:
+    async def toolbox(self, deadline: float, is_replay: bool = False) -> Toolbox | None:
         """The functions, and the tools that the servers last listed. None if time ran out."""
         await anyio.lowlevel.checkpoint()
-        if not self._links:
+        if is_replay or not self._links:
             return self._toolbox
         starting = [link.connection() for link in self._links]
         with anyio.CancelScope(deadline=deadline) as connecting:

@@ -11,13 +11,6 @@ _PIECE = 4096  # characters of streamed text in one event, and of any other fiel
 _STREAMED = ("text", "reasoning")
 
 
-class _Named(msgspec.Struct):
-    what: str = ""
-
-
-_decode_named = msgspec.json.Decoder(_Named).decode
-
-
 class Feed:
     """Events go with the job's other writes. Text that comes between two writes is one event."""
 
@@ -40,11 +33,6 @@ class Feed:
             text, self._count = self.unsaved.pop()["text"] + text, self._count - 1
         for start in range(0, len(text), _PIECE):
             self.add({"type": type, "text": text[start : start + _PIECE]})
-
-    def step(self, name: str, data: bytes) -> None:
-        is_workflows = name.rpartition(":")[0] == "flow"
-        what = _decode_named(data).what if is_workflows else ""
-        self.add({"type": "step", "name": name, "what": what})
 
     def add(self, fields: dict[str, Any]) -> None:
         for key, value in [*fields.items()]:

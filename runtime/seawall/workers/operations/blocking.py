@@ -61,6 +61,7 @@ class BlockingQueue:
     send = _blocking(JobQueue.send)
     approve = _blocking(JobQueue.approve)
     refuse = _blocking(JobQueue.refuse)
+    steps = _blocking(JobQueue.steps)
     cancel = _blocking(JobQueue.cancel)
     retry = _blocking(JobQueue.retry)
     counts = _blocking(JobQueue.counts)

@@ -16,7 +16,7 @@ import anyio
 from msgspec.structs import replace
 
 from seawall_machines.failures.errors import StoreError, ValidationError
-from seawall_machines.jobs.job import Job, JobRequest, Move
+from seawall_machines.jobs.job import JobRequest, Move, new_job
 from seawall_machines.jobs.schedule import Timetable
 
 from ...apis.conversation import Prompt
@@ -112,7 +112,7 @@ async def _fire(store: Store, name: str, schedule: Schedule) -> float:
 
 def _job(name: str, request: JobRequest, firing: int, now: float) -> Write:
     tags = request.tags | {"schedule": name, "scheduled_for": _iso(firing)}
-    job = Job(id=f"{name}@{_iso(firing)}", request=replace(request, tags=tags), submitted=now)
+    job = new_job(f"{name}@{_iso(firing)}", replace(request, tags=tags), now)
     return write_of(Move(job))
 
 

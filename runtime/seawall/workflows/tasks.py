@@ -1,0 +1,147 @@
+"""The tasks and timers of a workflow's own code, which tell whether it can get on by itself.
+
+No step is known by its task, so a task that goes unseen costs only a wait. Neither loop says whose
+a task or a timer is, unless it is asked as they start. So a loop's first workflow adds an
+instrument to trio, or wraps asyncio's `create_task`, `call_at` and `call_later`.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Collection, Coroutine
+from functools import partial
+from math import inf
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+from ..calls.scope import current_recorder
+
+_is_watched: anyio.lowlevel.RunVar[bool] = anyio.lowlevel.RunVar("seawall_watches_tasks", False)
+
+
+class Tasks:
+    """`on_change` is called as each starts and ends."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.parents: dict[Any, Any] = {}  # of the live ones
+        self.on_change = on_change
+        self.on_start: Callable[[Any, Any], None] | None = None  # is given it and its parent
+        self.timers: list[tuple[float, asyncio.Handle]] = []
+        self.last_to_start: anyio.Event | None = None
+        self.is_asyncio = anyio.get_cancelled_exc_class() is asyncio.CancelledError
+        self.current = _watch_asyncio() if self.is_asyncio else _watch_trio()
+
+    def started(self, task: Any, parent: Any) -> None:
+        self.parents[task] = parent
+        if self.on_start:
+            self.on_start(task, parent)
+        self.on_change()
+
+    def ended(self, task: Any) -> None:
+        self.parents.pop(task, None)
+        self.on_change()
+
+    def outside(self, in_steps: Collection[Any]) -> Counter[str]:
+        """The others: a "parent" is likely to await its children, and a "leaf" anything else."""
+        parents = set(self.parents.values())
+        others = (task for task in self.parents if task not in in_steps)
+        return Counter("parent" if task in parents else "leaf" for task in others)
+
+    def deadlines(self) -> list[float]:
+        """When its own sleeps and timeouts will fire, by the loop's clock."""
+        now = anyio.current_time()
+        if self.is_asyncio:
+            self.timers = [
+                each for each in self.timers if each[0] > now and not each[1].cancelled()
+            ]
+            return [when for when, _ in self.timers]
+        # Trio's public way to read this serves only the task that asks.
+        deadlines = {task._cancel_status.effective_deadline() for task in self.parents}
+        return [when for when in deadlines if now < when < inf]
+
+    def strays(self) -> list[Any]:
+        """Those that asyncio started outside anyio's groups, where nothing else might end them."""
+        if not self.is_asyncio or len(self.parents) < 2:
+            return []
+        # To cancel one of a group would cancel the whole group, which may be the host's.
+        grouped = {each.id for each in anyio.get_running_tasks() if each.parent_id}
+        return [task for task in self.parents if id(task) not in grouped]
+
+    def cancel_again(self, cancellation: BaseException) -> None:
+        """At this task's next wait, if it is still wanted. anyio's scopes do that by themselves."""
+        task = self.current()
+
+        def cancel(requests: int) -> None:
+            if task.cancelling() >= requests and task.cancel(*cancellation.args):
+                task.uncancel()
+
+        if task.cancelling() and anyio.current_effective_deadline() > -inf:
+            task.get_loop().call_soon(cancel, task.cancelling())
+
+
+def _tasks_here() -> Tasks | None:
+    return getattr(current_recorder.get(), "tasks", None)
+
+
+def _watch_asyncio() -> Callable[[], Any]:
+    if not _is_watched.get():
+        _is_watched.set(True)
+        loop: Any = asyncio.get_running_loop()
+        loop.create_task = partial(_create_task, loop.create_task)
+        loop.call_at = partial(_set_timer, loop.call_at, float)
+        loop.call_later = partial(_set_timer, loop.call_later, loop.time)
+    return asyncio.current_task
+
+
+def _create_task(create: Any, *arguments: Any, **options: Any) -> Any:
+    task = create(*arguments, **options)
+    if tasks := _tasks_here():
+        tasks.started(task, asyncio.current_task())
+        task.add_done_callback(tasks.ended)
+    return task
+
+
+def _set_timer(call: Any, origin: Any, when: float, *arguments: Any, **options: Any) -> Any:
+    handle = call(when, *arguments, **options)
+    if when < inf and (tasks := _tasks_here()):
+        tasks.timers.append((origin() + when, handle))
+    return handle
+
+
+def _watch_trio() -> Callable[[], Any]:
+    import trio
+
+    if not _is_watched.get():
+        _is_watched.set(True)
+        trio.lowlevel.add_instrument(_Instrument(trio.lowlevel.current_task))  # type: ignore[arg-type]
+    return trio.lowlevel.current_task
+
+
+class _Instrument:
+    def __init__(self, current_task: Callable[[], Any]) -> None:
+        self._current_task = current_task
+        self._owners: dict[Any, Tasks] = {}
+
+    def task_spawned(self, task: Any) -> None:
+        if tasks := getattr(task.context.get(current_recorder), "tasks", None):
+            self._owners[task] = tasks
+            elder, tasks.last_to_start = tasks.last_to_start, anyio.Event()
+            task.coro = _in_order(task.coro, elder, tasks.last_to_start, tasks)
+            tasks.started(task, self._current_task())
+
+    def task_exited(self, task: Any) -> None:
+        if tasks := self._owners.pop(task, None):
+            tasks.ended(task)
+
+
+async def _in_order(
+    coroutine: Coroutine[Any, Any, Any], elder: anyio.Event | None, own: anyio.Event, tasks: Tasks
+) -> Any:
+    """Trio shuffles new tasks, and a replay needs those that had a semaphore first to get it."""
+    if elder and not elder.is_set():
+        with anyio.CancelScope(shield=True):
+            await elder.wait()
+    own.set()
+    tasks.on_change()
+    return await coroutine

@@ -1,0 +1,341 @@
+"""Where a workflow's steps wait: for their records, their turns, messages and times.
+
+One task gives out the turns, and lets each outcome have its effects before the next. It also tells
+when the workflow can get no further by itself. Only a wait depends on that judgement: a step that
+has no record never starts while the timeline is replaying.
+"""
+
+import asyncio
+import heapq
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from itertools import count
+from math import inf
+from typing import Any
+
+import anyio
+import anyio.lowlevel
+
+from seawall_machines.failures.errors import ValidationError
+from seawall_machines.jobs.job import Wait
+from seawall_machines.jobs.matching import Ask, Matcher, difference
+from seawall_machines.jobs.timeline import Place, Timeline
+
+from .records import Record, changed, events_of
+from .tasks import Tasks
+
+_BRIEF = 0.1  # seconds; a shorter wait costs less than giving up the worker and replaying
+_PATIENCE = {"parent": 1.0, "leaf": 10.0}  # with a task that is outside any step
+_SETTLE = 6  # quiet passes of the loop, for a task that was woken or cancelled to show it
+_SAME_TIME = 0.25  # between a timer and the cancellation that it caused
+_RUN = 256  # turns in a row, before a lone task lets the loop breathe
+
+
+class Slot:
+    """A step that the workflow has asked for. It has a name and a record once it is placed."""
+
+    name = ""
+    record: Record
+    is_replayed = False  # its outcome comes from the record
+    is_working = False
+    is_harmless = False  # its record is new, and it has had no effect
+    turn: Place | None = None
+    has_turn = False
+    is_late = False  # it was cancelled once it had its result
+    cancellation: BaseException | None = None  # that it has outlasted
+    parts: dict[str, bytes] | None = None  # of an agent's run
+    captured: dict[str, str] | None = None
+
+    def __init__(self, ask: Ask, given: Any, hidden: Mapping[str, object], task: Any) -> None:
+        self.ask, self.given, self.hidden, self.task = ask, given, hidden, task
+
+
+class Turns:
+    def __init__(self, records: Mapping[str, Record], now: Callable[[], float]) -> None:
+        self.matcher = Matcher({name: record.ask for name, record in records.items()})
+        self.timeline = Timeline(events_of(records))
+        self.tasks = Tasks(self.stir)
+        self.working = 0
+        self.is_closed = False  # no step may start
+        self.is_over = False
+        self.is_in_order = True
+        self.unmatched: dict[Slot, anyio.Event] = {}
+        self._records, self._now = records, now
+        self._held: dict[Slot, anyio.Event] = {}  # in flight when an earlier run ended
+        self._ready: dict[str, anyio.Event] = {}  # for their turns, by name
+        self._blocked: dict[anyio.Event, Any] = {}  # the task that awaits each
+        self._shields: set[anyio.CancelScope] = set()
+        self._waits: dict[anyio.Event, Sequence[Wait]] = {}
+        self._listeners: dict[str, dict[anyio.Event, None]] = defaultdict(dict)  # by topic
+        self._alarms: list[tuple[float, int, anyio.Event]] = []
+        self._stirs, self._turns, self._serial = 0, 0, count()
+        self._stirred = anyio.Event()
+        self._moved_at = anyio.current_time()
+        self._first_at = min((r.began_at for r in records.values()), default=0.0)
+        self._ahead = self._first_at - self._moved_at  # the record's time, less the loop's
+        self._cancels = {
+            n: r.ended_at for n, r in records.items() if r.is_cancelled and r.is_settled
+        }
+
+    # For the steps.
+
+    def stir(self) -> None:
+        self._stirs += 1
+        if self._blocked or self.is_closed:
+            self._stirred.set()
+
+    async def place(self, slot: Slot) -> None:
+        """Return once it has an outcome to replay, or else may run."""
+        if (name := self.matcher.claim(slot.ask)) is not None:
+            self._give(slot, name)
+        while not (slot.is_replayed or self.is_over) and self._is_holding():
+            queue = self._held if slot.name else self.unmatched
+            queue[slot] = event = anyio.Event()
+            try:
+                await self.block(event)
+            finally:
+                queue.pop(slot, None)
+
+    async def turn(self, slot: Slot, is_sure: bool) -> None:
+        """Wait for its outcome's turn. A step that is sure of its outcome outlasts a cancel."""
+        self._turns += 1
+        is_next = self.timeline.next == ("outcome", slot.name) and not self._cancels
+        is_alone = len(self.tasks.parents) == 1 and self._turns % _RUN
+        if not ((is_next and is_alone) or self.is_over):
+            self._ready[slot.name] = event = anyio.Event()
+            try:
+                if is_sure:
+                    await self.outlast(slot, lambda: self.block(event))
+                else:
+                    await self.block(event)
+            finally:
+                del self._ready[slot.name]
+        slot.has_turn = not self.is_over
+
+    def pass_turn(self, slot: Slot) -> None:
+        self.timeline.passed(("outcome", slot.name))
+        slot.turn, slot.has_turn = None, False
+
+    async def outlast(self, slot: Slot, wait: Callable[[], Awaitable[object]]) -> None:
+        """Finish a wait through any cancellation, which then comes at the task's next wait."""
+        cancelled: BaseException | None = None
+        try:
+            await wait()
+        except anyio.get_cancelled_exc_class() as error:
+            cancelled = error
+        is_done = cancelled is None
+        while cancelled and not is_done:
+            if self.is_over:
+                raise cancelled
+            self._shields.add(scope := anyio.CancelScope(shield=True))
+            try:
+                with scope:
+                    await wait()
+                    is_done = True
+            except asyncio.CancelledError as error:  # no shield holds asyncio's own
+                cancelled = error
+            finally:
+                self._shields.remove(scope)
+        slot.cancellation = cancelled or slot.cancellation
+        slot.is_late |= bool(cancelled) or anyio.current_effective_deadline() == -inf
+
+    async def until_cancelled(self, slot: Slot) -> None:
+        """As it was before. It returns only if it also had a result."""
+        try:
+            await self.block(anyio.Event())
+        except anyio.get_cancelled_exc_class() as error:
+            if self.is_over or not slot.record.value:
+                raise
+            slot.cancellation = error
+
+    def set_working(self, slot: Slot, is_working: bool) -> None:
+        self.working += is_working - slot.is_working
+        slot.is_working = is_working
+        self.stir()
+
+    async def block(self, event: anyio.Event, task: Any = None) -> None:
+        self._blocked[event] = task or self.tasks.current()
+        self.stir()
+        try:
+            await event.wait()
+        finally:
+            self.stir()
+            del self._blocked[event]
+
+    def played(self, slot: Slot) -> None:
+        """The workflow has its outcome, or has cancelled it."""
+        ended = slot.record.ended if slot.has_turn else None
+        if slot.is_replayed:
+            self._cancels.pop(slot.name, None)
+            self._moved_at = anyio.current_time()
+            self._ahead = max(self._ahead, slot.record.ended_at - self._moved_at)
+            self.timeline.passed(("cancel", slot.name))
+        self.timeline.passed(("outcome", slot.name), ended)
+        if slot.cancellation and self.tasks.is_asyncio:
+            self.tasks.cancel_again(slot.cancellation)
+
+    async def wait(self, slot: Slot, waits: Sequence[Wait], until: float) -> None:
+        """Until a message comes on one of the topics, or that time."""
+        self._waits[event := anyio.Event()] = waits
+        topics = {wait.topic for wait in waits if wait.kind != "sleep"}
+        for topic in topics:
+            self._listeners[topic][event] = None
+        heapq.heappush(self._alarms, (until, next(self._serial), event))
+        self.working -= 1
+        try:
+            await self.block(event, slot.task)
+        finally:
+            self.working += 1
+            event.set()
+            del self._waits[event]
+            for topic in topics:
+                del self._listeners[topic][event]
+
+    def arrived(self, topic: str) -> None:
+        for event in self._listeners.get(topic, ()):
+            event.set()
+        self.stir()
+
+    def end(self) -> None:
+        self.is_over = True
+        for scope in self._shields:
+            scope.cancel()
+        for event in self._blocked:
+            event.set()
+
+    # For the run.
+
+    async def serve(self, has_arrived: Callable[[], bool] = bool) -> list[Wait]:
+        """Return once the workflow can get no further, with what it waits for if it is no replay.
+
+        It also returns when `has_arrived`.
+        """
+        while True:
+            await self.settle()
+            self._stirred = stirred = anyio.Event()
+            if has_arrived():
+                return []
+            alarm, pace = self._ring(), self._advance()
+            if not pace:
+                await anyio.lowlevel.checkpoint()
+                continue
+            hold, patience = min(pace, self._hold(alarm)), 0.0
+            if not hold:
+                outside = self.tasks.outside({*self._blocked.values()})
+                patience = max((_PATIENCE[each] for each in outside), default=0.0)
+            with anyio.move_on_after(min(hold or patience, alarm)):
+                await stirred.wait()
+            if hold or alarm <= patience or stirred.is_set() or self._hold(alarm):
+                continue
+            if not self.timeline.is_replaying:
+                return [wait for waits in self._waits.values() for wait in waits]
+            if not self._unstick():
+                return []
+
+    async def settle(self) -> None:
+        quiet = 0
+        while quiet < _SETTLE and len(self.tasks.parents) > 1:
+            stirs = self._stirs
+            await anyio.lowlevel.checkpoint()
+            quiet = quiet + 1 if stirs == self._stirs else 0
+
+    def mismatch(self) -> ValidationError:
+        """Of the first thing in the timeline that this run has not done."""
+        kind, name = self.timeline.next or ("", "")
+        if self.matcher.left and kind != "cancel":
+            name = next(iter(self.matcher.left))
+        recorded = self._records[name].ask
+        if name not in self.matcher.left:
+            return changed(name, f"{recorded.what!r}, cancelled", "waits for it")
+        asks = [slot.ask for slot in self.unmatched]
+        return changed(name, repr(recorded.what), difference(recorded, asks))
+
+    def _is_holding(self) -> bool:
+        return self.timeline.is_replaying or self.is_closed
+
+    def _give(self, slot: Slot, name: str) -> None:
+        slot.name, slot.record = name, self._records[name]
+        slot.is_replayed = slot.record.is_settled
+        self._moved_at = anyio.current_time()
+        self.timeline.passed(("begin", name))
+        self.stir()
+        if event := self.unmatched.pop(slot, None):
+            event.set()
+
+    def _ring(self) -> float:
+        """End the waits whose time has come, and give the seconds until the next."""
+        while self._alarms:
+            until, _, event = self._alarms[0]
+            if not event.is_set() and (left := until - self._now()) > 0:
+                return left
+            heapq.heappop(self._alarms)[2].set()
+        return inf
+
+    def _advance(self) -> float:
+        """Let a step go on and give 0, or else give the seconds for which none may."""
+        if self.unmatched and self._rematch(self.timeline.due_to_begin()):
+            return 0
+        kind, name = self.timeline.next or ("", "")
+        if not self.is_in_order and self.timeline.is_replaying and self._ready:
+            kind, name = "outcome", min(self._ready, key=lambda n: self._records[n].ended or ())
+        if kind == "outcome" and name in self._ready:
+            if (lag := self._lag(name)) <= 0:
+                self._ready[name].set()
+            return max(lag, 0)
+        if (self._held or self.unmatched) and not self._is_holding():
+            for event in (*self._held.values(), *self.unmatched.values()):
+                event.set()
+            return 0
+        return inf
+
+    def _rematch(self, among: set[str]) -> bool:
+        """Place the steps that a deploy has moved or edited."""
+        before = len(self.unmatched)
+        for slot in [*self.unmatched] if among else ():
+            if (name := self.matcher.claim_moved(slot.ask, among)) is not None:
+                self._give(slot, name)
+        if among and self.is_in_order:  # or else a prompt may differ because a race did
+            asks = {slot: slot.ask for slot in self.unmatched}
+            for slot, name in self.matcher.claim_edited(asks, among).items():
+                self._give(slot, name)
+        return len(self.unmatched) < before
+
+    def _lag(self, name: str) -> float:
+        """While a timeout runs that is to fire again, outcomes come at their first pace.
+
+        Otherwise they would start other timeouts early, and those would fire before it.
+        """
+        at = self._records[name].ended_at
+        if not self._cancels or (lag := at - self._ahead - anyio.current_time()) < 1e-3:
+            return 0
+        fires = {round((when + self._ahead) / _SAME_TIME) for when in self.tasks.deadlines()}
+        cancels = {round(each / _SAME_TIME) for each in self._cancels.values()}
+        return lag if any(each + near in fires for each in cancels for near in (-1, 0, 1)) else 0
+
+    def _hold(self, alarm: float) -> float:
+        """For how long the workflow is sure to be getting on, unless something happens first."""
+        is_replaying = self.timeline.is_replaying
+        if self.working or not (self._blocked if is_replaying else self._waits):
+            return inf
+        if alarm <= _BRIEF or any(event.is_set() for event in self._blocked):
+            return _BRIEF
+        if any(waits[0].kind == "approval" for waits in self._waits.values()):
+            return 0  # nobody could decide, as only a waiting job lists its calls
+        now, deadlines = anyio.current_time(), self.tasks.deadlines()
+        until = min(deadlines, default=now)
+        kind, name = self.timeline.next or ("", "")
+        if is_replaying and kind == "begin":  # it needs no longer than it did the first time
+            before = self._records.get((record := self._records[name]).ask.after)
+            needed = record.began_at - ((before and before.ended_at) or self._first_at)
+            until = min(until, self._moved_at + needed + _SAME_TIME)
+        return until - now + 1e-3 if until > now else 0
+
+    def _unstick(self) -> bool:
+        """Whether a replay that is stuck has another way on. None of them starts an effect."""
+        failed = [slot for slot in self._held if slot.record.error]
+        if slot := min(failed, key=lambda each: each.record.ended or (), default=None):
+            slot.is_replayed = slot.has_turn = True  # later steps had acted on its error
+            self._held[slot].set()
+            return True
+        was_in_order, self.is_in_order = self.is_in_order, False
+        return self._rematch({*self.matcher.left}) or (was_in_order and bool(self._ready))
