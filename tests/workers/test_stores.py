@@ -111,7 +111,7 @@ async def test_a_lost_lease_writes_nothing(store):
         ending = write_of(life.succeed(second, RESULT))
         assert await refused(queue, ending) == await refused(queue, ending) == []  # sent again
         assert await queue.result("a") == RESULT
-        assert await queue.store.steps("a") == {}
+        assert await queue.store.steps("a") == {"one": b"\0\xff"}
 
 
 async def test_cancel_and_retry(store):
@@ -223,8 +223,8 @@ async def test_format_1_opens_and_a_newer_one_is_refused(store, prepare):
         assert job.request == JobRequest("Hi", agent="a", params={"seed": 1})
         assert (job.attempts, job.errors[0].message, lane_of(job)) == (1, "no", OLD_LANE)
         assert await queue.store.steps("old") == {"turn:1": b"{}"}
-    prepare("PRAGMA user_version = 3", "SET seawall:jobs:format 3")
-    with pytest.raises(ValidationError, match=r"in format 3.*upgrade"):
+    prepare("PRAGMA user_version = 4", "SET seawall:jobs:format 4")
+    with pytest.raises(ValidationError, match=r"in format 4.*upgrade"):
         async with open_queue(store):
             pass
 

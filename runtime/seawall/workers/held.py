@@ -1,5 +1,6 @@
 """A job in a worker's hands: its lease, its journal, and what the store has yet to be told."""
 
+import time
 from collections.abc import Callable, Sequence
 
 import anyio.lowlevel
@@ -27,7 +28,7 @@ class Held:
         job: Job,
         route: Route,
         notify: Callable[["Held | None"], None],
-        now: Callable[[], float],
+        now: Callable[[], float] = time.time,
     ) -> None:
         self.job = job
         self.now = now

@@ -137,10 +137,10 @@ class JobQueue:
         """
         was_unfinished = await self._cancel(id, children, clean_up)
         if children:
-            await self.cancel_children(id, clean_up)
+            await self._cancel_children(id, clean_up)
         return was_unfinished
 
-    async def cancel_children(self, id: str, clean_up: bool = True) -> None:
+    async def _cancel_children(self, id: str, clean_up: bool = True) -> None:
         """And theirs, also of those that have finished."""
         ids = await self.ids(limit=2**31 - 1)
         families, cancelled = [children_of(id)], set[str]()

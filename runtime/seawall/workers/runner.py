@@ -91,7 +91,7 @@ class Runner:
         flow = Flow(held, JobInbox(held), self._submit, workflow.max_calls)
         has_begun_cleanup = any(each.ask.is_cleanup for each in flow.history.records.values())
         if held.job.cancels_children and not has_begun_cleanup:  # one may have been on its way
-            await _despite_outages(partial(self._queue.cancel_children, held.job.id))
+            await _despite_outages(partial(self._queue._cancel_children, held.job.id))
         value = await Run(flow, workflow.function).finish()
         if held.job.is_cancelled:
             return life.cancel(held.job)

@@ -104,10 +104,7 @@ class Turns:
         if not ((is_next and is_alone) or self.is_over):
             self._ready[slot.name] = event = anyio.Event()
             try:
-                if is_sure:
-                    await self.outlast(slot, lambda: self.block(event))
-                else:
-                    await self.block(event)
+                await self.block(event, outlasting=slot if is_sure else None)
             finally:
                 del self._ready[slot.name]
         slot.has_turn = not self.is_over
@@ -153,11 +150,13 @@ class Turns:
         slot.is_working = is_working
         self.stir()
 
-    async def block(self, event: anyio.Event, task: Any = None) -> None:
+    async def block(
+        self, event: anyio.Event, task: Any = None, outlasting: Slot | None = None
+    ) -> None:
         self._blocked[event] = task or self.tasks.current()
         self.stir()
         try:
-            await event.wait()
+            await (self.outlast(outlasting, event.wait) if outlasting else event.wait())
         finally:
             self.stir()
             del self._blocked[event]
@@ -225,7 +224,12 @@ class Turns:
                 patience = max((_PATIENCE[each] for each in outside), default=0.0)
             with anyio.move_on_after(min(hold or patience, alarm)):
                 await stirred.wait()
-            if hold or alarm <= patience or stirred.is_set() or self._hold(alarm):
+            if hold or alarm <= patience:
+                continue
+            for _ in range(_SETTLE):  # a cancellation may be on its way
+                if not stirred.is_set():
+                    await anyio.lowlevel.checkpoint()
+            if stirred.is_set() or self._hold(alarm):
                 continue
             if not self.timeline.is_replaying:
                 return [wait for waits in self._waits.values() for wait in waits]
