@@ -76,6 +76,7 @@ class Program:
 
     def __init__(self, world, is_asyncio):
         self.world, self.is_asyncio = world, is_asyncio
+        self.given = {}  # by each step
 
     async def run(self, node, last=None):
         return await getattr(self, node.kind)(node, last)
@@ -89,20 +90,25 @@ class Program:
         self.world.got(self, label, value)
         return value
 
+    async def effect(self, function, label, *arguments):
+        self.world.asked[label] = self.given.copy()
+        return await seawall.step(function, label, *arguments)
+
+    def act(self, node, last):
+        return self.effect(self.world.act, node.id, node.kind, node.seconds, node.version, last)
+
     async def step(self, node, last):
-        effect = seawall.step(self.world.act, node.id, node.kind, node.seconds, node.version, last)
-        return await self.got(node.id, effect)
+        return await self.got(node.id, self.act(node, last))
 
     fails = step
 
     async def flaky(self, node, last):
-        effect = seawall.step(self.world.act, node.id, node.kind, node.seconds, node.version, last)
-        self.world.got(self, node.id, value := await effect)
+        self.world.got(self, node.id, value := await self.act(node, last))
         return value
 
     async def twice(self, node, last):
         for n in range(2):
-            await self.got((node.id, n), seawall.step(self.world.tick, node.id))
+            await self.got((node.id, n), self.effect(self.world.tick, node.id))
         return last
 
     async def ask(self, node, last):
@@ -139,7 +145,7 @@ class Program:
 
         async def one(part):
             async with limit or nullcontext():
-                results[part.id] = await self.run(part, last)
+                results[node.parts.index(part)] = await self.run(part, last)
 
         if self.is_asyncio and node.style in (0, 1):
             await asyncio.gather(*map(one, node.parts))
@@ -151,7 +157,7 @@ class Program:
             async with anyio.create_task_group() as tasks:
                 for part in node.parts:
                     tasks.start_soon(one, part)
-        return results[min(results)] if results else last
+        return results.get(0, last)
 
     async def limited(self, node, last):
         return await self.together(node, last, anyio.Semaphore(1 + node.style % 2))

@@ -64,7 +64,8 @@ class World:
         self.starts = Counter()  # by key
         self.results = {}  # by key, of the effects that have ended
         self.runs = []  # for each run of the function, what each step gave it
-        self.acted_on = {}  # what it had been given, when it last began an effect
+        self.asked = {}  # by effect, what the run had been given when it asked for that
+        self.acted_on = {}  # all that, of the effects that began
         self.retries = 0  # runs that ended with steps in flight
 
     async def act(self, label, kind, seconds, version, last):
@@ -90,7 +91,7 @@ class World:
         is_delivered = any(self.results.get(key, key) in run.values() for run in self.runs)
         self.require(not is_delivered, f"{label} ran again after the workflow had its result")
         self.require(self.acted_on.items() <= given.items(), f"{label} began before the replay had")
-        self.acted_on = given.copy()
+        self.acted_on |= self.asked[label]
         return key
 
     def got(self, program, label, value):
@@ -104,8 +105,7 @@ class World:
 
     async def function(self, job):
         program = Program(self, self.loop == "asyncio")
-        self.runs.append(given := {})
-        program.given = given
+        self.runs.append(program.given)
         return await program.run(self.tree)
 
     async def live(self):

@@ -97,7 +97,7 @@ async def patched(name: str) -> bool:
     if not (isinstance(name, str) and 0 < len(name) <= 512 and name.isprintable()):
         raise ValidationError(f"a patch's name is 1 to 512 printable characters, not {name!r:.80}")
     await flow.check()
-    return flow.history.is_patched(name, not flow.turns.matcher.left)
+    return flow.history.is_patched(name, not flow.turns.unreached())
 
 
 async def receive(timeout: float | None = None, *, topic: str = "") -> Any:

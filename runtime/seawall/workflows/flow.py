@@ -27,7 +27,6 @@ from .turns import Slot, Turns
 
 T = TypeVar("T")
 
-_EFFECTS = ("step", "call", "start_job")  # these are on record before they start
 _CALLS = ("generate", "stream", "embed", "call", "agent", "start_job")
 
 _inside: ContextVar[Slot] = ContextVar("seawall_slot")
@@ -60,7 +59,7 @@ class Flow:
     # The run's end.
 
     def finish(self, value: object) -> None:
-        if self.turns.matcher.left and not self.host.job.is_cancelled:
+        if self.turns.unreached() and not self.host.job.is_cancelled:
             self.end(error=self.turns.mismatch())
         self.end(value)
 
@@ -137,7 +136,7 @@ class Flow:
         slot.is_harmless = not slot.name
         self.history.begin(slot, self.turns.timeline.now())
         self.turns.set_working(slot, True)
-        if slot.ask.what.partition(" ")[0] in _EFFECTS:
+        if slot.record.has_effect:  # so it is on record before it starts
             await self.host.stored(slot.name)
             await self.check()
             slot.is_harmless = False

@@ -28,6 +28,7 @@ class History:
         kind = Identities if host.job.format > 2 else format2.Positions
         self.identities = kind(host.key, self.records)
         self._host = host
+        self._has_got_on = False  # a step has ended in this run
         self._classes: codec.Classes = {}
         self._patches = {name: True for name in host.steps if name.startswith("patch:")}
         self._raised: dict[int, tuple[Exception, Slot]] = {}  # by the error's id
@@ -65,11 +66,12 @@ class History:
     def end(self, slot: Slot, place: Place, **outcome: Raw) -> None:
         record = replace(slot.record, ended=place, ended_at=self._host.now(), **outcome)
         self.records[slot.name] = slot.record = record
+        self._has_got_on = True
         self._host.finish(slot.name, encode_record(record), slot.ask.what)
 
     def cancel(self, slot: Slot, place: Place, partial: Raw) -> None:
         ending = {"ended": place, "ended_at": self._host.now(), "partial": partial}
-        self.amend(slot, is_cancelled=True, is_reopened=False, error=NOTHING, format=3, **ending)
+        self.amend(slot, is_cancelled=True, is_reopened=False, is_spare=False, error=NOTHING, format=3, **ending)
 
     def amend(self, slot: Slot, **changes: Any) -> None:
         self._write(slot, replace(slot.record, **changes))
@@ -90,7 +92,9 @@ class History:
     def is_final(self, error: BaseException) -> bool:
         """Whether it is a step's error that every run would raise, as later steps acted on it."""
         _, slot = self._raised.get(id(first_of(error)), (None, None))
-        return bool(slot and (slot.record.is_reopened or slot.name in self._followed()))
+        if slot and slot.record.is_reopened and not self._has_got_on:
+            return True
+        return bool(slot and slot.name in self._followed())
 
     def setbacks(self, error: BaseException) -> dict[str, Record]:
         """The errors and cancellations that led to this failure, or came after any that did."""

@@ -40,6 +40,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     is_cancelled: bool = False  # by the workflow's own code; with a value, just too late
     # Its error or cancellation ended a run, so it runs again unless the workflow had acted on it.
     is_reopened: bool = False
+    is_spare: bool = False  # reopened, and with no effect so far, so no run need reach it
     partial: Raw = NOTHING  # what a stream gave before it failed or was cancelled
     until: float | None = None  # of a wait
     topic: str | None = None  # of a wait; its value has the message that it took
@@ -51,13 +52,18 @@ class Record(Struct, frozen=True, omit_defaults=True):
         """Whether a replay gives its outcome, and does not run it."""
         return self.ended is not None and not self.is_reopened
 
+    @property
+    def has_effect(self) -> bool:
+        return self.ask.what.partition(" ")[0] in ("step", "call", "start_job")
+
     def unfinished(self) -> "Record":
         """As it was when it began."""
         kept = (self.ask, self.idempotency_key, self.began, self.began_at)
         return Record(*kept, until=self.until, topic=self.topic, captured=self.captured)
 
-    def reopened(self) -> "Record":
-        return replace(self, is_cancelled=False, is_reopened=not self.value)
+    def reopened(self, has_parts: bool) -> "Record":
+        is_spare = not (self.value or self.has_effect or has_parts)
+        return replace(self, is_cancelled=False, is_reopened=not self.value, is_spare=is_spare)
 
 
 class Streamed(Struct, frozen=True):
@@ -70,7 +76,8 @@ class Streamed(Struct, frozen=True):
 
 def events_of(records: Mapping[str, Record]) -> Iterator[tuple[Place, Event]]:
     for name, record in records.items():
-        yield record.began, ("begin", name)
+        if not record.is_spare:
+            yield record.began, ("begin", name)
         if record.ended and record.is_settled:
             yield record.ended, ("outcome" if record.value or record.error else "cancel", name)
 

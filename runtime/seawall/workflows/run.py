@@ -16,6 +16,7 @@ from ..agents.journal import current_inbox
 from ..calls.scope import current_recorder
 from .flow import Flow
 from .identity import kind_of
+from .records import parts_of
 
 _LAST_STEPS = 10.0  # seconds for the steps that are still going, as a run fails or is cancelled
 
@@ -77,6 +78,8 @@ class Run:
         """The next run tries again what went wrong, and should not repeat what was going well."""
         turns, history = self._turns, self._history
         if history.is_final(error):
+            if turns.unreached():  # so the error is not what held them up
+                raise turns.mismatch()
             first = first_of(error)
             raise ValidationError(
                 f"the workflow went on after {first!r}, so another run would fail as well; "
@@ -89,8 +92,9 @@ class Run:
             while turns.working:
                 await anyio.sleep(0.01)
             await threads.ended(self._kinds(history.setbacks(error)))
+        parts = parts_of(self._flow.host.steps)
         for name, record in history.setbacks(error).items():
-            record = record.reopened()
+            record = record.reopened(any(parts[name]))
             for late in threads.left_by(record.idempotency_key):
                 with suppress(ValidationError):  # the next run will say so
                     value, turn = history.pack(None, late), turns.timeline.queue(name)

@@ -86,7 +86,7 @@ class Steps:
         for name, record in self.records.items() if places else ():
             # A step that is forgotten may be what cancelled it.
             if record.is_cancelled and (record.ended or ()) > min(places):
-                rewind.steps.setdefault(name, encode_record(record.reopened()))
+                rewind.steps.setdefault(name, encode_record(record.reopened(has_parts=True)))
         return rewind
 
     def _messages(self, name: str) -> list[tuple[str, str]]:

@@ -9,6 +9,7 @@ import asyncio
 import heapq
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from itertools import count
 from math import inf
 from typing import Any
@@ -59,6 +60,9 @@ class Turns:
         self.is_closed = False  # no step may start
         self.is_over = False
         self.is_in_order = True
+        # If an outcome ends the run, no step must have begun in the place that it left at a lock.
+        self._is_unsettled = False
+        self._has_failed_again = False
         self.unmatched: dict[Slot, anyio.Event] = {}
         self._records, self._now = records, now
         self._held: dict[Slot, anyio.Event] = {}  # in flight when an earlier run ended
@@ -156,7 +160,7 @@ class Turns:
         self._blocked[event] = task or self.tasks.current()
         self.stir()
         try:
-            await (self.outlast(outlasting, event.wait) if outlasting else event.wait())
+            await (self.outlast(outlasting, partial(_until, event)) if outlasting else event.wait())
         finally:
             self.stir()
             del self._blocked[event]
@@ -170,6 +174,7 @@ class Turns:
             self._ahead = max(self._ahead, slot.record.ended_at - self._moved_at)
             self.timeline.passed(("cancel", slot.name))
         self.timeline.passed(("outcome", slot.name), ended)
+        self._is_unsettled = len(self.tasks.parents) > 1
         if slot.cancellation and self.tasks.is_asyncio:
             self.tasks.cancel_again(slot.cancellation)
 
@@ -212,6 +217,7 @@ class Turns:
         while True:
             await self.settle()
             self._stirred = stirred = anyio.Event()
+            self._is_unsettled = False
             if has_arrived():
                 return []
             alarm, pace = self._ring(), self._advance()
@@ -219,7 +225,7 @@ class Turns:
                 await anyio.lowlevel.checkpoint()
                 continue
             hold, patience = min(pace, self._hold(alarm)), 0.0
-            if not hold:
+            if not (hold or (self._has_failed_again and self._failed())):
                 outside = self.tasks.outside({*self._blocked.values()})
                 patience = max((_PATIENCE[each] for each in outside), default=0.0)
             with anyio.move_on_after(min(hold or patience, alarm)):
@@ -243,11 +249,15 @@ class Turns:
             await anyio.lowlevel.checkpoint()
             quiet = quiet + 1 if stirs == self._stirs else 0
 
+    def unreached(self) -> str | None:
+        """The first step that an earlier run took, and that this one has yet to ask for."""
+        return next((name for name in self.matcher.left if not self._records[name].is_spare), None)
+
     def mismatch(self) -> ValidationError:
         """Of the first thing in the timeline that this run has not done."""
         kind, name = self.timeline.next or ("", "")
-        if self.matcher.left and kind != "cancel":
-            name = next(iter(self.matcher.left))
+        if kind != "cancel":
+            name = self.unreached() or name
         recorded = self._records[name].ask
         if name not in self.matcher.left:
             return changed(name, f"{recorded.what!r}, cancelled", "waits for it")
@@ -255,7 +265,8 @@ class Turns:
         return changed(name, repr(recorded.what), difference(recorded, asks))
 
     def _is_holding(self) -> bool:
-        return self.timeline.is_replaying or self.is_closed
+        is_unwinding = self._is_unsettled or bool(self._shields)
+        return self.timeline.is_replaying or self.is_closed or is_unwinding
 
     def _give(self, slot: Slot, name: str) -> None:
         slot.name, slot.record = name, self._records[name]
@@ -279,6 +290,10 @@ class Turns:
         """Let a step go on and give 0, or else give the seconds for which none may."""
         if self.unmatched and self._rematch(self.timeline.due_to_begin()):
             return 0
+        if (self._held or self.unmatched) and not self._is_holding():
+            for event in (*self._held.values(), *self.unmatched.values()):
+                event.set()
+            return 0
         kind, name = self.timeline.next or ("", "")
         if not self.is_in_order and self.timeline.is_replaying and self._ready:
             kind, name = "outcome", min(self._ready, key=lambda n: self._records[n].ended or ())
@@ -286,10 +301,6 @@ class Turns:
             if (lag := self._lag(name)) <= 0:
                 self._ready[name].set()
             return max(lag, 0)
-        if (self._held or self.unmatched) and not self._is_holding():
-            for event in (*self._held.values(), *self.unmatched.values()):
-                event.set()
-            return 0
         return inf
 
     def _rematch(self, among: set[str]) -> bool:
@@ -312,7 +323,10 @@ class Turns:
         at = self._records[name].ended_at
         if not self._cancels or (lag := at - self._ahead - anyio.current_time()) < 1e-3:
             return 0
-        fires = {round((when + self._ahead) / _SAME_TIME) for when in self.tasks.deadlines()}
+        deadlines = self.tasks.deadlines()
+        if min(deadlines, default=0) <= at - self._ahead:  # so a crash has stretched the record
+            return 0
+        fires = {round((when + self._ahead) / _SAME_TIME) for when in deadlines}
         cancels = {round(each / _SAME_TIME) for each in self._cancels.values()}
         return lag if any(each + near in fires for each in cancels for near in (-1, 0, 1)) else 0
 
@@ -334,12 +348,21 @@ class Turns:
             until = min(until, self._moved_at + needed + _SAME_TIME)
         return until - now + 1e-3 if until > now else 0
 
+    def _failed(self) -> Slot | None:
+        failed = (slot for slot in self._held if slot.record.error)
+        return min(failed, key=lambda each: each.record.ended or (), default=None)
+
     def _unstick(self) -> bool:
         """Whether a replay that is stuck has another way on. None of them starts an effect."""
-        failed = [slot for slot in self._held if slot.record.error]
-        if slot := min(failed, key=lambda each: each.record.ended or (), default=None):
-            slot.is_replayed = slot.has_turn = True  # later steps had acted on its error
+        if slot := self._failed():  # later steps may have acted on its error
+            slot.is_replayed = slot.has_turn = self._has_failed_again = True
             self._held[slot].set()
             return True
         was_in_order, self.is_in_order = self.is_in_order, False
         return self._rematch({*self.matcher.left}) or (was_in_order and bool(self._ready))
+
+
+async def _until(event: anyio.Event) -> None:
+    """A task may be cancelled on every pass of the loop, so it must not need one more."""
+    if not event.is_set():
+        await event.wait()
