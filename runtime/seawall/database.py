@@ -10,7 +10,7 @@ from pathlib import Path
 from seawall_machines.failures.errors import ValidationError
 
 APPLICATION = int.from_bytes(b"SeaW")
-_PATIENCE = 10.0  # for another process's lock
+PATIENCE = 10.0  # for another process's lock
 _creating = threading.Lock()
 _IDENTITY = """
     SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
@@ -25,7 +25,7 @@ def open_database(path: str | os.PathLike[str]) -> tuple[sqlite3.Connection, int
         # locks on it, so only a new one is opened here, and no other thread has it yet.
         with _creating, suppress(FileExistsError):
             Path(os.path.realpath(path)).touch(0o600, exist_ok=False)
-    db = sqlite3.connect(path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(path, timeout=PATIENCE, isolation_level=None, check_same_thread=False)
     try:
         application, version, tables = db.execute(_IDENTITY).fetchone()
         if application != APPLICATION and tables:
@@ -38,7 +38,7 @@ def open_database(path: str | os.PathLike[str]) -> tuple[sqlite3.Connection, int
 
 def switch_to_wal(db: sqlite3.Connection) -> None:
     # Where two processes do this at once, SQLite fails one without waiting.
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + PATIENCE
     while True:
         try:
             db.execute("PRAGMA journal_mode = WAL")

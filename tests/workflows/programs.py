@@ -9,7 +9,16 @@ import anyio
 
 import seawall
 
-LEAVES = {"step": 8, "twice": 1, "fails": 2, "flaky": 1, "ask": 2, "sleep": 1, "receive": 2, "nap": 1}
+LEAVES = {
+    "step": 8,
+    "twice": 1,
+    "fails": 2,
+    "flaky": 1,
+    "ask": 2,
+    "sleep": 1,
+    "receive": 2,
+    "nap": 1,
+}
 BRANCHES = {"series": 4, "together": 4, "limited": 2, "race": 2, "timeout": 3, "catch": 2}
 SECONDS = (0, 0, 0.01, 0.02, 0.1, 0.3, 0.5, 1, 2)
 

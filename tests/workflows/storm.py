@@ -1,6 +1,6 @@
 """Generated workflows on a real worker and store, in virtual time, through crashes and deploys.
 
-    python -m tests.workflows.storm FIRST LAST    # seeds; each has a crash at every write
+python -m tests.workflows.storm FIRST LAST    # seeds; each has a crash at every write
 """
 
 import asyncio
@@ -8,7 +8,7 @@ import logging
 import random
 import sys
 from collections import Counter, defaultdict
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import count
 
 import anyio
@@ -42,6 +42,14 @@ class Connection(MemoryStore):
         if is_news:
             self.maybe_die()
         return outcome
+
+    def jot(self, *step):
+        if self.is_dead or self.world.rng.random() < 0.5:  # as with Redis, or a busy file
+            return False
+        is_stored = super().jot(*step)
+        with suppress(seawall.StoreError):
+            self.maybe_die()
+        return is_stored and not self.is_dead
 
     def maybe_die(self):
         self.world.points += 1
@@ -97,7 +105,9 @@ class World:
     def got(self, program, label, value):
         if not self.connection.is_dead:
             program.given[label] = value
-            self.require(self.acted_on.get(label, value) == value, f"{label} gave another value")
+            # New code may get a removed call's answer, and is then stopped before it acts.
+            is_same = self.acted_on.get(label, value) == value
+            self.require(is_same or self.tree is self.deploy, f"{label} gave another value")
 
     def require(self, holds, fault):
         if not holds:
@@ -118,14 +128,15 @@ class World:
                 await queue.submit("go", id="j", agent="flow")
                 tasks.start_soon(self.work)
                 tasks.start_soon(self.talk, queue)
-                with anyio.move_on_after(900), anyio.CancelScope():
+                with anyio.move_on_after(900):
                     while (await queue.get("j")).state not in ("succeeded", "dead"):
                         await anyio.sleep(0.5)
                 tasks.cancel_scope.cancel()
             job = await queue.get("j")
             unread = (await self.store.inboxes({"j": 0})).get("j", [])
-            self.steps = await queue.steps("j")
+            await queue.steps("j")  # which must be readable in any state
         if job.state == "succeeded":
+            self.require(self.acted_on.items() <= self.runs[-1].items(), "it ended on other values")
             heard = [value for value in self.runs[-1].values() if str(value).startswith("said")]
             messages = sorted([*heard, *(each.data.strip('"') for each in unread)])
             self.require(messages == self.sent, f"it was sent {self.sent}, and has {messages}")
@@ -178,6 +189,12 @@ def storm(seed, loop):
     return endings
 
 
+def is_right(edit, ending):
+    """Only code that has changed may stop a job, and a patch or a timeout is no such change."""
+    may_stop = edit not in (None, "patch", "wrap")
+    return ending == "succeeded" or (may_stop and ending == "WORKFLOW_CHANGED")
+
+
 if __name__ == "__main__":
     logging.disable()
     tally = Counter()
@@ -185,7 +202,7 @@ if __name__ == "__main__":
         for loop in "asyncio", "trio":
             for (crashes, edit), ending in storm(seed, loop).items():
                 tally[edit or "same code", ending] += 1
-                if ending != "succeeded" and (edit is None or ending != "WORKFLOW_CHANGED"):
+                if not is_right(edit, ending):
                     print(f"run({seed}, {loop!r}, {crashes}, {edit!r}): {ending}", flush=True)
     for (edit, ending), times in sorted(tally.items()):
         print(f"{edit:10} {ending:20} {times}")

@@ -2,17 +2,24 @@ from contextlib import asynccontextmanager
 from itertools import count
 from types import SimpleNamespace
 
+import pytest
+
 import seawall
 from seawall.lab import Answer, Provider
 from tests.support import running
 from tests.workers.support import until, working
 
 
+def model(respond):
+    """By default it never gives the same answer twice."""
+    serials = count()
+    return Provider(default=respond or (lambda r: Answer(f"{r.prompt} #{next(serials)}")))
+
+
 @asynccontextmanager
 async def bench(store, respond=None):
-    """A queue, and a runtime whose model never gives the same answer twice."""
-    serials = count()
-    provider = Provider(default=respond or (lambda r: Answer(f"{r.prompt} #{next(serials)}")))
+    """A real store, and workers that a test starts and stops."""
+    provider = model(respond)
     async with running({"a": provider}) as runtime, seawall.open_queue(store) as queue:
 
         @asynccontextmanager
@@ -35,6 +42,35 @@ async def bench(store, respond=None):
 
         yield SimpleNamespace(
             runtime=runtime, queue=queue, provider=provider, work=work, reaches=reaches, text=text
+        )
+
+
+@asynccontextmanager
+async def trial(function, respond=None, agents=None, **options):
+    """The job "j" of this workflow, on a test queue."""
+    provider, agents = model(respond), {"flow": seawall.Workflow(function), **(agents or {})}
+    async with (
+        running({"a": provider}) as runtime,
+        seawall.open_test_queue(runtime, agents, **options) as queue,
+    ):
+
+        async def reply(message):
+            """Once the job waits. Gives its text."""
+            await queue.skip()
+            await queue.send("j", message)
+            return (await queue.result("j")).text
+
+        async def death():
+            with pytest.raises(seawall.JobError, match="is dead") as caught:
+                await queue.result("j")
+            return caught.value.job.errors[-1]
+
+        async def states():
+            return [(each.what, each.state) for each in await queue.steps("j")]
+
+        await queue.submit("go", id="j", agent="flow")
+        yield SimpleNamespace(
+            runtime=runtime, queue=queue, provider=provider, reply=reply, death=death, states=states
         )
 
 

@@ -11,7 +11,7 @@ from seawall_machines.jobs import job as life
 from seawall_machines.jobs.job import Job, JobState, Move, Wait
 
 from .events.feed import Feed
-from .store import Mail, Message, Write, body_of, write_of
+from .store import Mail, Message, Store, Write, body_of, write_of
 
 Route = tuple[str, ...]  # the model whose room a job takes, and then its fallbacks
 
@@ -28,10 +28,11 @@ class Held:
         job: Job,
         route: Route,
         notify: Callable[["Held | None"], None],
-        now: Callable[[], float] = time.time,
+        store: Store | None = None,
     ) -> None:
         self.job = job
-        self.now = now
+        self.now = store.now if store else time.time
+        self._store = store
         self.route = route
         self.scope = anyio.CancelScope()
         self.is_starting = True  # its first call is yet to show in the runtime's statistics
@@ -90,6 +91,15 @@ class Held:
 
     async def stored(self, step: str) -> None:
         await self._wait(lambda: step not in self._unsaved)
+
+    async def begun(self, step: str) -> None:
+        """As `stored`. If nothing else is waiting, it need only outlive this process."""
+        is_alone = [*self._unsaved] == [step] and not (self._taken or self.is_lost or self.ending)
+        job, store = self.job, self._store
+        if is_alone and store and store.jot(job.id, job.token, step, self._unsaved[step]):
+            del self._unsaved[step]
+        else:
+            await self.stored(step)
 
     async def record(self, step: str, data: bytes) -> None:
         self.finish(step, data)

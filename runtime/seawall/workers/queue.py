@@ -4,6 +4,7 @@ import logging
 import os
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from math import inf
@@ -142,16 +143,15 @@ class JobQueue:
 
     async def _cancel_children(self, id: str, clean_up: bool = True) -> None:
         """And theirs, also of those that have finished."""
-        ids = await self.ids(limit=2**31 - 1)
-        families, cancelled = [children_of(id)], set[str]()
-        for family in families:
-            for child in {each for each in ids if each.startswith(family)} - cancelled:
-                cancelled.add(child)
-                if not children_of(child).startswith(family):  # a very long id is not repeated
-                    families.append(children_of(child))
-                for job in await self.store.get([child]):
-                    if job.parent and life.allows(job, "cancel"):
-                        await self._cancel(job.id, True, clean_up)
+        families = defaultdict(list)
+        for each in await self.ids(limit=2**31 - 1):
+            families[each[:-16]].append(each)
+        parents = [id]
+        for parent in parents:
+            children = await self.store.get(families[children_of(parent)])
+            for child in (child for child in children if child.parent == parent):
+                await self._cancel(child.id, True, clean_up)
+                parents.append(child.id)
 
     async def retry(self, id: str, *, from_step: int | None = None) -> bool:
         """Queue a dead, cancelled or parked job, to go on from its last step. Say if it was one.

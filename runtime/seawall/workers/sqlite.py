@@ -7,8 +7,9 @@ gives up the GIL for every row, and a busy event loop is slow to return it.
 import os
 import sqlite3
 import threading
+from base64 import b64encode
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from math import inf
 from typing import Any, TypeVar
 
@@ -19,7 +20,8 @@ from msgspec.structs import replace
 from seawall_machines.failures.errors import StoreError
 from seawall_machines.jobs.job import FORMAT, PENDING, JobState
 
-from ..database import APPLICATION, open_database, switch_to_wal
+from ..database import APPLICATION, PATIENCE, open_database, switch_to_wal
+from .errands import Errands
 from .store import (
     KEPT_EVENTS,
     MAX_BYTES,
@@ -130,6 +132,9 @@ _EVENTS = """
         )
     ) FROM jobs WHERE id = :id
 """
+_JOT = "REPLACE INTO steps SELECT id, ?, ? FROM jobs WHERE id = ? AND token = ?"
+_PACE = "PRAGMA synchronous = {}; PRAGMA busy_timeout = {:.0f}; PRAGMA wal_autocheckpoint = {};"
+_AT_ONCE, _AS_USUAL = _PACE.format("NORMAL", 0, 0), _PACE.format("FULL", PATIENCE * 1000, 1000)
 _FIRED = "SELECT (SELECT CAST(fired AS INTEGER) FROM schedules WHERE name = ?)"
 _MESSAGES = """
     SELECT key, number, CAST(ifnull(topic, '') AS BLOB), CAST(data AS BLOB)
@@ -178,7 +183,7 @@ def connect(path: str | os.PathLike[str]) -> sqlite3.Connection:
         if version < FORMAT:  # each format has only added to the one before
             db.executescript(_SCHEMA)
         db.executescript(f"""
-            PRAGMA synchronous = FULL;
+            {_AS_USUAL}
             PRAGMA temp_store = MEMORY;
             PRAGMA cache_size = -16000;
             PRAGMA journal_size_limit = {64 * 2**20};
@@ -195,8 +200,8 @@ class SqliteStore(Store):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = path
-        self._limiter = anyio.CapacityLimiter(1)  # its own, so that busy tools cannot starve it
-        self._lock = threading.Lock()  # asyncio may cancel a caller whose thread runs on
+        self._lock = threading.Lock()  # of the connection
+        self._thread = Errands()
 
     async def times(
         self, state: JobState, limit: int, age: float | None = None
@@ -216,6 +221,22 @@ class SqliteStore(Store):
         query = f"SELECT json_group_object(value, ({query})) FROM json_each(?)"
         counts = await self._run(self._ask, query, to_json(list(JobState)))
         return msgspec.json.decode(counts, type=dict[JobState, int])
+
+    def jot(self, id: str, token: str, step: str, data: bytes) -> bool:
+        """It is synced with the next commit. A trip to the thread would cost ten times as much."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            self._db.executescript(_AT_ONCE)
+            return bool(
+                self._db.execute(_JOT, (step, b64encode(data).decode(), id, token)).rowcount
+            )
+        except sqlite3.Error:  # another process is writing, or else the usual way will say why
+            return False
+        finally:
+            with suppress(sqlite3.Error):
+                self._db.executescript(_AS_USUAL)
+            self._lock.release()
 
     async def send(self, send: Send) -> Sent:
         def commit() -> Sent:
@@ -292,7 +313,7 @@ class SqliteStore(Store):
                 return work(*arguments)
 
         try:
-            return await anyio.to_thread.run_sync(locked, limiter=self._limiter)
+            return await self._thread.run(locked)
         except (sqlite3.Error, OSError) as error:
             raise StoreError(f"cannot use the store {self._path}: {error}", cause=error) from error
 
@@ -401,9 +422,10 @@ class SqliteStore(Store):
 @asynccontextmanager
 async def open_sqlite(path: str | os.PathLike[str]) -> AsyncIterator[SqliteStore]:
     store = SqliteStore(path)
-    store._db = await store._run(connect, path)
-    try:
-        yield store
-    finally:
-        with anyio.CancelScope(shield=True):
-            await store._run(store._db.close)
+    with store._thread:
+        store._db = await store._run(connect, path)
+        try:
+            yield store
+        finally:
+            with anyio.CancelScope(shield=True):
+                await store._run(store._db.close)

@@ -175,6 +175,10 @@ class Store(ABC):
                 outcome.set_aside = await self._put_back(strays)
         return outcome
 
+    def jot(self, id: str, token: str, step: str, data: bytes) -> bool:
+        """Store a step now, if that needs no wait, so that it outlives the process. Say if so."""
+        return False
+
     async def write(self, writes: Iterable[Write]) -> int:
         """Make any number of writes, many to a commit, and say how many were accepted."""
         accepted, rest = 0, iter(writes)

@@ -246,7 +246,7 @@ class Worker:
         if stale := self._held.get(job.id):
             self._drop(stale)
         route = self._claimer.routes[job.request.agent, job.request.model]
-        held = self._held[job.id] = Held(job, route, self._notify, self._store.now)
+        held = self._held[job.id] = Held(job, route, self._notify, self._store)
         if job.is_suspect:
             self._suspect = held
         return held

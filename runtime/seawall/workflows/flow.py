@@ -137,7 +137,7 @@ class Flow:
         self.history.begin(slot, self.turns.timeline.now())
         self.turns.set_working(slot, True)
         if slot.record.has_effect:  # so it is on record before it starts
-            await self.host.stored(slot.name)
+            await self.host.begun(slot.name)
             await self.check()
             slot.is_harmless = False
         await anyio.lowlevel.checkpoint_if_cancelled()

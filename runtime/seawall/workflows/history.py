@@ -71,7 +71,15 @@ class History:
 
     def cancel(self, slot: Slot, place: Place, partial: Raw) -> None:
         ending = {"ended": place, "ended_at": self._host.now(), "partial": partial}
-        self.amend(slot, is_cancelled=True, is_reopened=False, is_spare=False, error=NOTHING, format=3, **ending)
+        self.amend(
+            slot,
+            is_cancelled=True,
+            is_reopened=False,
+            is_spare=False,
+            error=NOTHING,
+            format=3,
+            **ending,
+        )
 
     def amend(self, slot: Slot, **changes: Any) -> None:
         self._write(slot, replace(slot.record, **changes))

@@ -25,6 +25,9 @@ class Host(Journal, Protocol):
     async def stored(self, step: str) -> None:
         """Return once that step is stored, and so all that was noted before it."""
 
+    async def begun(self, step: str) -> None:
+        """As `stored`, for the record of a step that is about to start."""
+
     def suspend(self, waits: Sequence[Wait]) -> None:
         """Cancel the run. With no waits, the job goes back to the queue."""
 

@@ -85,8 +85,7 @@ class Run:
                 f"the workflow went on after {first!r}, so another run would fail as well; "
                 "retry the job from the step that raised it",
                 code=getattr(first, "code", None),
-                cause=first,
-            )
+            ) from first
         turns.is_closed = True
         with anyio.move_on_after(_LAST_STEPS):
             while turns.working:

@@ -1,0 +1,43 @@
+"""Each effect happens once, or the job stops before it."""
+
+import pytest
+
+from seawall.workflows.history import History
+from seawall.workflows.turns import Turns
+from tests.workflows.storm import is_right, run, storm
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("on", ["asyncio", "trio"])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_crash_at_every_point_with_and_without_a_deploy(seed, on):
+    endings = storm(seed, on)
+    assert {case: end for case, end in endings.items() if not is_right(case[1], end)} == {}
+
+
+@pytest.mark.parametrize("on", ["asyncio", "trio"])
+@pytest.mark.parametrize("seed", [4, 173, 208, 376, 432, 573, 841, 842, 1468])
+def test_workflows_that_once_died_for_nothing(seed, on):
+    assert run(seed, on)[1] == "succeeded"
+
+
+def forget_outcomes(self, slot, place, **outcome):
+    host, self._host = self._host, type("Deaf", (), {"now": float, "finish": print})
+    END(self, slot, place, **outcome)
+    self._host = host
+
+
+END = History.end
+BREAKS = {
+    "new steps do not wait for the replay": (Turns, "_is_holding", lambda self: False),
+    "outcomes are not stored": (History, "end", forget_outcomes),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BREAKS)
+def test_a_broken_engine_is_found_out(monkeypatch, name):
+    monkeypatch.setattr(*BREAKS[name])
+    with pytest.raises(AssertionError, match=r"two keys|repeated|ran again|began before"):
+        for seed in range(8):
+            storm(seed, "trio")
