@@ -2,6 +2,7 @@
 
 import anyio
 import pytest
+from msgspec.structs import replace
 
 import seawall
 from seawall import Usage
@@ -49,6 +50,23 @@ async def test_a_transcript_is_summarised_before_it_is_refused():
     assert summary["content"].endswith(f"notes {len(reader.summaries)}")
     assert reader.read == [*range(40)] and "notes 1" in reader.summaries[1]
     assert result.usage.input_tokens == 41 + len(reader.summaries) < 55
+
+
+async def test_a_size_that_is_too_large_for_the_model_still_ends_in_a_summary():
+    reader = Reader(20)
+    await reader.run(summarise_at=100_000)
+    assert reader.read == [*range(20)] and reader.summaries
+
+
+async def test_the_providers_own_count_of_tokens_decides():
+    def dense(request):
+        answer = reader(request)
+        return replace(answer, usage=Usage(len(str(request.body["messages"])), 1))
+
+    reader = Reader(30)
+    async with running({"a": Provider(default=dense)}) as runtime:
+        await seawall.create_agent(runtime, tools=[reader.page], summarise_at=8000).generate("Go")
+    assert reader.read == [*range(30)]
 
 
 async def test_a_summary_is_paid_for_once():

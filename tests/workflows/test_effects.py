@@ -165,6 +165,65 @@ async def test_a_step_waits_for_its_last_runs_thread(path, why):
     assert log == ["began", "ended"] * (2 if why == "timeout" else 1)
 
 
+async def test_a_step_waits_for_its_last_run_to_stop(path):
+    log = []
+
+    async def charge():
+        log.append("began")
+        with anyio.CancelScope(shield=True):
+            await anyio.sleep(0.5)
+            log.append("ended")
+
+    async def flow(job):
+        await step(charge)
+
+    async with bench(path) as b, b.work(flow):
+        await until(lambda: log)
+        await b.queue.cancel("j", clean_up=False)
+        await b.queue.retry("j")
+        await b.text()
+    assert log == ["began", "ended"] * 2
+
+
+async def test_a_step_that_always_fails_cannot_spend_without_end():
+    async def flow(job):
+        await b.runtime.generate("go")
+
+    async with trial(flow, Answer(["a"], then=seawall.lab.Reset())) as b:
+        await b.queue.skip()
+        assert (await b.queue.get("j")).wasted == len(b.provider.requests) > 0
+
+
+async def test_a_stream_that_was_left_is_not_taken_for_the_whole_answer():
+    is_whole = False
+
+    async def flow(job):
+        async with b.runtime.stream("go") as stream:
+            async for _ in stream:
+                if not is_whole:
+                    break
+        await receive()
+
+    async with trial(flow, Answer(["a", "b"], chunk_delay=0.1)) as b:
+        await b.queue.skip()
+        is_whole = True
+        await b.queue.send("j", None)
+        assert (await b.death()).code == "WORKFLOW_CHANGED"
+
+
+def test_timeouts_and_tasks_are_seen_on_uvloop():
+    async def flow(job):
+        with suppress(TimeoutError):
+            await with_timeout("timeout", 0.3)
+        return await asyncio.gather(receive(), seawall.sleep(86_400))
+
+    async def main():
+        async with trial(flow) as b:
+            return await b.reply("late")
+
+    assert pytest.importorskip("uvloop").run(main()) == '["late",null]'
+
+
 async def test_a_failure_under_a_semaphore_is_tried_again():
     done, do = effects()
 

@@ -131,9 +131,9 @@ async def test_changed_code_stops_the_job_before_it_acts_and_can_be_restored(pat
         async with b.work(new):
             error = (await b.reaches("dead")).errors[-1]
         named = {
-            "argument": "flow:0 was 'step do', and now the code asks for it with another argument 1",
+            "argument": "0 was 'step do', and now the code asks for it with another argument 1",
             "function": "flow:0 was 'step do', and now the code asks for 'step other'",
-            "inserted": "flow:0 was 'step do', and now the code asks for it with another argument 1",
+            "inserted": "0 was 'step do', and now the code asks for it with another argument 1",
             "removed": "flow:1 was 'generate', and now the code does not reach it",
             "concurrent": "flow:1 was 'generate', and now the code asks for 'step do'",
             "model": "flow:1 was 'generate', and now the code asks for it with another model",

@@ -21,16 +21,16 @@ def test_workflows_that_once_died_for_nothing(seed, on):
     assert run(seed, on)[1] == "succeeded"
 
 
-def forget_outcomes(self, slot, place, **outcome):
+def forget_outcomes(self, slot, place, value):
     host, self._host = self._host, type("Deaf", (), {"now": float, "finish": print})
-    END(self, slot, place, **outcome)
+    SUCCEED(self, slot, place, value)
     self._host = host
 
 
-END = History.end
+SUCCEED = History.succeed
 BREAKS = {
     "new steps do not wait for the replay": (Turns, "_is_holding", lambda self: False),
-    "outcomes are not stored": (History, "end", forget_outcomes),
+    "outcomes are not stored": (History, "succeed", forget_outcomes),
 }
 
 

@@ -18,7 +18,7 @@ from ..calls.options import check_tenant, takes
 from ..calls.runtime import Runtime
 from ..config.keywords import CALL_KEYWORDS, check_params
 from .approvals import Decision, RunState, decisions_of
-from .journal import Journal, recorded_run
+from .journal import Journal
 from .loop.frame import MaxUsage, Settings, check_max_usage
 from .loop.launch import Launch
 from .loop.run import Model
@@ -133,14 +133,8 @@ class Agent:
         launch = self._launch(prompt, **keywords)
         if launch.decisions and journal is None:
             raise ValidationError("decisions need the state, or the journal, of the run that asked")
-        given = (
-            launch.model.keywords["model"],
-            launch.start,
-            launch.tenant,
-            scalar(launch.context),
-        )
         with state.resumed(launch.tenant, launch.decisions) if state else nullcontext():
-            async with recorded_run(given, launch.hidden, journal) as journal, self:
+            async with launch.recorded(journal) as journal, self:
                 return await launch.finish(journal)
 
     @takes(run_signature)

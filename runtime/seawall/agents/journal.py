@@ -1,7 +1,6 @@
 """Where a run keeps its finished steps, so that another run can go on from them."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
 from contextvars import ContextVar
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -10,8 +9,6 @@ import msgspec
 from seawall_machines.failures.errors import ValidationError
 from seawall_machines.jobs.job import Wait
 from seawall_machines.records import Usage
-
-from ..calls.scope import current_recorder
 
 T = TypeVar("T")
 
@@ -48,14 +45,6 @@ class Inbox(Protocol):
 
 
 current_inbox: ContextVar[Inbox | None] = ContextVar("seawall_inbox", default=None)
-
-
-def recorded_run(
-    given: object, hidden: Mapping[str, object], journal: Journal | None
-) -> AbstractAsyncContextManager[Journal | None]:
-    """The journal for a run: its own, or else a part of that of the workflow that starts it."""
-    recorder = current_recorder.get()
-    return recorder.agent_run(given, hidden, journal) if recorder else nullcontext(journal)
 
 
 class Turn(msgspec.Struct, frozen=True):

@@ -29,11 +29,11 @@ async def summarised(
     messages: list[Json], size: int, write: Callable[[str], Awaitable[str]]
 ) -> list[Json] | None:
     """A shorter transcript, if it has reached `size` tokens and a summary would save enough."""
-    if _tokens(messages) < size:
+    if tokens_in(messages) < size:
         return None
     head = next((n + 1 for n, each in enumerate(messages) if each["role"] == "user"), 0)
     tail = _tail(messages, head, size // 4)
-    if _tokens(middle := messages[head:tail]) < size // 4:
+    if tokens_in(middle := messages[head:tail]) < size // 4:
         return None
     # In parts, as one tool's result may be more than the model has room for.
     room, notes = max(size, 1000) * CHARACTERS_A_TOKEN, "None."
@@ -45,7 +45,7 @@ async def summarised(
         if not notes.strip():  # going on without the middle would repeat what was done there
             return None
     summary = {"role": "user", "content": _HEADING + notes}
-    is_shorter = _tokens([summary]) < _tokens(middle)
+    is_shorter = tokens_in([summary]) < tokens_in(middle)
     return [*messages[:head], summary, *messages[tail:]] if is_shorter else None
 
 
@@ -53,7 +53,7 @@ def _tail(messages: list[Json], head: int, room: int) -> int:
     """Where the whole turns begin that fit. What the model has yet to read is always kept."""
     tail, has_turn = len(messages), False
     for place in reversed(range(head, len(messages))):
-        room -= _tokens(messages[place : place + 1])
+        room -= tokens_in(messages[place : place + 1])
         if room < 0 and has_turn:
             break
         if messages[place]["role"] != "tool":
@@ -61,7 +61,7 @@ def _tail(messages: list[Json], head: int, room: int) -> int:
     return tail
 
 
-def _tokens(messages: list[Json]) -> int:
+def tokens_in(messages: list[Json]) -> int:
     return estimate_tokens(ChatRequest({"messages": messages}))
 
 

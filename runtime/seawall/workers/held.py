@@ -82,7 +82,7 @@ class Held:
         self.scope.cancel()
 
     def finish(self, step: str, data: bytes, what: str = "") -> None:
-        self._unsaved[step] = data
+        self._unsaved[step] = self.steps[step] = data
         if self.feed:
             self.feed.add({"type": "step", "name": step, "what": what})
         if (job := life.progress(self.job)) != self.job:
@@ -104,7 +104,6 @@ class Held:
     async def record(self, step: str, data: bytes) -> None:
         self.finish(step, data)
         await self.stored(step)
-        self.steps[step] = data
         if self.must_yield and step.startswith("turn:"):
             self.scope.cancel()
             await anyio.lowlevel.checkpoint()

@@ -16,8 +16,8 @@ from seawall_machines.jobs.job import Job, JobError, JobRequest, JobResult, Wait
 from seawall_machines.records import Usage
 
 from ..agents.approvals import waits_for
+from ..agents.effects import alone, in_thread
 from ..agents.nesting import MAX_DEPTH, Budget, enter_step
-from ..agents.threads import in_thread
 from ..agents.tools.functions import current_key
 from ..apis.conversation import Prompt
 from ..calls.scope import current_recorder
@@ -70,14 +70,20 @@ async def run_step(
     flow: Flow, name: str, call: Callable[[], Any], is_async: bool, slot: Slot
 ) -> object:
     """Like a tool, it starts again when an agent inside it has had a decision."""
+    key = slot.record.idempotency_key
+
+    async def attempt() -> object:
+        result = (
+            call() if is_async else await in_thread(call, key, kind_of(flow.host.key, slot.ask))
+        )
+        return await result if inspect.isawaitable(result) else result
+
     while True:
-        token = current_key.set(key := slot.record.idempotency_key)
+        token = current_key.set(key)
         with enter_step(slot.name, name, key, flow.host, Budget(_INNER_TURNS)) as inner:
             inner.inbox = flow
             try:
-                kind = "" if is_async else kind_of(flow.host.key, slot.ask)
-                result = call() if is_async else await in_thread(call, key, kind)
-                result = await result if inspect.isawaitable(result) else result
+                result = await alone(key, attempt)
                 if not (inner.pending and inner.inbox):
                     return result
             except Exception:

@@ -163,7 +163,7 @@ class Flow:
             data = self.history.pack(slot, value)
         except ValidationError as error:
             await self.refuse(error)
-        self.history.end(slot, slot.turn or self.turns.timeline.queue(slot.name), value=data)
+        self.history.succeed(slot, slot.turn or self.turns.timeline.queue(slot.name), data)
         if not slot.has_turn:
             await self.turns.outlast(slot, lambda: self.host.stored(slot.name))
             await self.turns.turn(slot, is_sure=True)
@@ -178,7 +178,7 @@ class Flow:
             data = self.history.pack_error(slot, error)
         except AgentError as unstorable:
             await self.refuse(unstorable)
-        self.history.end(slot, turn, error=data, partial=partial)
+        self.history.fail(slot, turn, data, partial)
         raise self.history.error_of(slot).with_traceback(error.__traceback__)
 
     async def take_turn(self, slot: Slot) -> Place:

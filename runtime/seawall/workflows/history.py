@@ -28,7 +28,7 @@ class History:
         kind = Identities if host.job.format > 2 else format2.Positions
         self.identities = kind(host.key, self.records)
         self._host = host
-        self._has_got_on = False  # a step has ended in this run
+        self._has_got_on = False  # a step has succeeded in this run
         self._classes: codec.Classes = {}
         self._patches = {name: True for name in host.steps if name.startswith("patch:")}
         self._raised: dict[int, tuple[Exception, Slot]] = {}  # by the error's id
@@ -63,11 +63,15 @@ class History:
             record = Record(slot.ask, key, place, self._host.now())
         self._write(slot, replace(record, captured=slot.captured) if slot.captured else record)
 
-    def end(self, slot: Slot, place: Place, **outcome: Raw) -> None:
-        record = replace(slot.record, ended=place, ended_at=self._host.now(), **outcome)
+    def succeed(self, slot: Slot, place: Place, value: Raw) -> None:
+        record = replace(slot.record, ended=place, ended_at=self._host.now(), value=value)
         self.records[slot.name] = slot.record = record
         self._has_got_on = True
         self._host.finish(slot.name, encode_record(record), slot.ask.what)
+
+    def fail(self, slot: Slot, place: Place, error: Raw, partial: Raw) -> None:
+        """That is no progress, or a job that always fails would have no limit on its spending."""
+        self.amend(slot, ended=place, ended_at=self._host.now(), error=error, partial=partial)
 
     def cancel(self, slot: Slot, place: Place, partial: Raw) -> None:
         ending = {"ended": place, "ended_at": self._host.now(), "partial": partial}

@@ -103,9 +103,10 @@ def _traits(what: str, given: Any) -> tuple[dict[str, object], object, object]:
             prompt = body.get(field)
             *earlier, last = prompt if prompt and isinstance(prompt, list | tuple) else [prompt]
             return {"model": model, "tenant": tenant}, [last], {**body, field: earlier}
-        case "agent", (model, start, tenant, context):
+        case "agent", (model, start, tenant, context, params):
             *earlier, last = start.prompt
-            return {"model": model, "tenant": tenant}, [last, context], [start.agent, earlier]
+            wording = [start.agent, earlier, params]
+            return {"model": model, "tenant": tenant}, [last, context], wording
         case "call", (model, operation):
             named = {"model": model, "operation": name_of(operation)}
             return named | _arguments(operation, (), {}), None, None

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from seawall_machines.failures.errors import AgentError, ValidationError, first_of
 from seawall_machines.jobs.job import Job
 
-from ..agents import threads
+from ..agents import effects
 from ..agents.journal import current_inbox
 from ..calls.scope import current_recorder
 from .flow import Flow
@@ -90,11 +90,11 @@ class Run:
         with anyio.move_on_after(_LAST_STEPS):
             while turns.working:
                 await anyio.sleep(0.01)
-            await threads.ended(self._kinds(history.setbacks(error)))
+            await effects.threads_ended(self._kinds(history.setbacks(error)))
         parts = parts_of(self._flow.host.steps)
         for name, record in history.setbacks(error).items():
             record = record.reopened(any(parts[name]))
-            for late in threads.left_by(record.idempotency_key):
+            for late in effects.left_by(record.idempotency_key):
                 with suppress(ValidationError):  # the next run will say so
                     value, turn = history.pack(None, late), turns.timeline.queue(name)
                     record = replace(record, value=value, ended=turn, is_reopened=False)
@@ -111,7 +111,7 @@ class Run:
 
         await turns.serve(has_arrived)
         with anyio.move_on_after(_LAST_STEPS):  # a step may be making what the cleanup removes
-            await threads.ended(self._kinds(records))
+            await effects.threads_ended(self._kinds(records))
         if not (has_arrived() and self._cancel):
             flow.end(error=turns.mismatch())
             return

@@ -31,7 +31,7 @@ class RecordedStream:
         self._deltas: list[Delta] = []
         self._slot: Slot | None = None  # until its outcome has had its turn
         self._reading = anyio.Lock(fast_acquire=True)
-        self._is_open = False
+        self._is_open = self._was_left = False
         self._reply: Reply | None = None
         self._error: Exception | None = None
         earlier = (each for each in open_streams.get() if each._slot or not each._is_open)
@@ -54,6 +54,7 @@ class RecordedStream:
             elif kept := record.value or record.partial:
                 source = streamed = flow.history.value_of(slot, kept)
                 self.arrived.extend(streamed.deltas)
+                self._was_left = bool(record.value) and streamed.reply is None
             else:  # it did not open
                 source = await flow.recall(slot)
         except BaseException as error:
@@ -88,6 +89,9 @@ class RecordedStream:
         if not self._is_open:
             raise ValidationError("open the stream first, with `async with`")
         while self._slot and not self.arrived:
+            if self._was_left:  # here, so there is no more to give
+                await self._flow.turns.block(anyio.Event())
+                await self._flow.check()
             await self._read()
         if self.arrived:
             return self.arrived.popleft()

@@ -27,7 +27,7 @@ class Tasks:
         self.parents: dict[Any, Any] = {}  # of the live ones
         self.on_change = on_change
         self.on_start: Callable[[Any, Any], None] | None = None  # is given it and its parent
-        self.timers: list[tuple[float, asyncio.Handle]] = []
+        self.timers: list[asyncio.TimerHandle] = []
         self.last_to_start: anyio.Event | None = None
         self.is_asyncio = anyio.get_cancelled_exc_class() is asyncio.CancelledError
         self.current = _watch_asyncio() if self.is_asyncio else _watch_trio()
@@ -52,10 +52,8 @@ class Tasks:
         """When its own sleeps and timeouts will fire, by the loop's clock."""
         now = anyio.current_time()
         if self.is_asyncio:
-            self.timers = [
-                each for each in self.timers if each[0] > now and not each[1].cancelled()
-            ]
-            return [when for when, _ in self.timers]
+            self.timers = [t for t in self.timers if not t.cancelled() and now < t.when() < inf]
+            return [timer.when() for timer in self.timers]
         # Trio's public way to read this serves only the task that asks.
         deadlines = {task._cancel_status.effective_deadline() for task in self.parents}
         return [when for when in deadlines if now < when < inf]
@@ -89,8 +87,8 @@ def _watch_asyncio() -> Callable[[], Any]:
         _is_watched.set(True)
         loop: Any = asyncio.get_running_loop()
         loop.create_task = partial(_create_task, loop.create_task)
-        loop.call_at = partial(_set_timer, loop.call_at, float)
-        loop.call_later = partial(_set_timer, loop.call_later, loop.time)
+        loop.call_at = partial(_set_timer, loop.call_at)
+        loop.call_later = partial(_set_timer, loop.call_later)
     return asyncio.current_task
 
 
@@ -102,10 +100,10 @@ def _create_task(create: Any, *arguments: Any, **options: Any) -> Any:
     return task
 
 
-def _set_timer(call: Any, origin: Any, when: float, *arguments: Any, **options: Any) -> Any:
-    handle = call(when, *arguments, **options)
-    if when < inf and (tasks := _tasks_here()):
-        tasks.timers.append((origin() + when, handle))
+def _set_timer(call: Any, *arguments: Any, **options: Any) -> Any:
+    handle = call(*arguments, **options)
+    if (tasks := _tasks_here()) and hasattr(handle, "when"):  # uvloop's has none if it is due
+        tasks.timers.append(handle)
     return handle
 
 

@@ -1,6 +1,7 @@
 """Starting a run and ending it: its journal, its place inside another run, and its pauses."""
 
 from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 import anyio
@@ -9,12 +10,13 @@ from msgspec import Struct
 from seawall_machines.failures.errors import Again, AgentError, MCPError, ToolExecutionError
 from seawall_machines.records import Usage
 
-from ...calls.scope import call_scope
+from ...calls.scope import call_scope, current_recorder
 from ..approvals import ApprovalRequired, Approvals, Decision, RunState, waits_for
 from ..events import current_listener
 from ..journal import Journal, current_inbox, is_in_memory, refusal_of
 from ..nesting import MAX_DEPTH, Budget, InnerJournal, Start, Step, current_step
 from ..results import AgentResult
+from ..tools.functions import scalar
 from ..tools.servers import Servers
 from .frame import Frame, MaxUsage, Settings, current_frame, deadline_after, timed_out
 from .run import Model, Run
@@ -34,6 +36,15 @@ class Launch(Struct, frozen=True):
     max_usage: MaxUsage | None
     timeout: float | None
     decisions: Mapping[str, Decision]
+
+    def recorded(self, journal: Journal | None) -> AbstractAsyncContextManager[Journal | None]:
+        """Its journal: its own, or else a part of that of the workflow that starts it."""
+        if (recorder := current_recorder.get()) is None:
+            return nullcontext(journal)
+        keywords = self.model.keywords
+        params = {name: keywords[name] for name in keywords.keys() & self.hidden.keys()}
+        given = (keywords["model"], self.start, self.tenant, scalar(self.context), params)
+        return recorder.agent_run(given, self.hidden, journal)
 
     async def finish(self, journal: Journal | None) -> AgentResult:
         """In a job, the outermost run waits for its decisions, and then replays."""

@@ -22,7 +22,7 @@ from ..events import AgentListener, FellBack, ReasoningDelta, TextDelta, TurnSta
 from ..journal import Turn, keep, keep_paid, recall, recall_paid, refusal_of
 from ..nesting import Step, enter_step
 from ..results import AgentResult, InvalidAnswerError, MaxTurnsError, MaxUsageError, UnfinishedError
-from ..summary import summarised
+from ..summary import summarised, tokens_in
 from ..tools.answer import Answer
 from ..tools.functions import Toolbox
 from ..transcript import Edit, Json
@@ -51,6 +51,7 @@ class Run:
         self._toolbox = toolbox
         self._messages = list(prompt)
         self._shortenings = 0  # of the present turn, in the journal
+        self._counted = (0, 0)  # the messages of the last request, and the provider's tokens for it
 
     async def finish(self) -> AgentResult:
         settings, form, misses = self._settings, self._settings.answer, 0
@@ -63,7 +64,7 @@ class Run:
                 break
             recalled = self._recall_turn(number) if number == 1 or recalled else None
             turn = recalled or await self._turn(number)
-            self._shortenings = 0
+            self._shortenings, self._counted = 0, (len(self._messages), turn.usage.input_tokens)
             message, calls = transcript.split(turn.message)
             self._messages.append(message)
             answer = form.read(message["content"], calls, turn.finish_reason) if form else None
@@ -142,7 +143,7 @@ class Run:
                     name = f"shorten:{number}:{self._shortenings + tried}"
                     hook, key = "on_context_overflow", key_of(frame.journal, name)
                     with enter_step(name, hook, key, frame.journal, frame.budget) as step:
-                        edit = await self._shorten(error, step)
+                        edit = await self._shorten(error, step, number)
                     if not edit:
                         raise
             await keep_paid(frame.journal, name, edit, scope.usage + step.recalled)
@@ -157,7 +158,8 @@ class Run:
         return turn
 
     async def _summarise(self, number: int, size: int) -> None:
-        frame, old = self._frame, self._messages
+        frame, old, (sent, counted) = self._frame, self._messages, self._counted
+        size = int(size / max(1, counted / tokens_in(old[:sent])))  # some text has more tokens
         with call_scope({}) as scope:
             new = await summarised(old, size, partial(self._write_summary, number))
         if new:
@@ -225,9 +227,12 @@ class Run:
         say(reply.reasoning, reply.text)
         return reply
 
-    async def _shorten(self, error: AgentError, step: Step) -> Edit | None:
-        """The host's way to shorten a transcript that does not fit."""
+    async def _shorten(self, error: AgentError, step: Step, number: int) -> Edit | None:
+        """The host's way to shorten a transcript that does not fit, or else a summary."""
         hook, old = self._settings.hooks.on_context_overflow, self._messages
+        if not hook and self._settings.summarise_at:
+            write = partial(self._write_summary, number)
+            hook = lambda _: summarised(old, tokens_in(old) // 2, write)  # noqa: E731
         # The requested model may be down, and its fallback the one that has no room.
         errors = (error, *(attempt.error for attempt in error.attempts))
         if not (hook and any(each and each.subtype in _TOO_LONG for each in errors)):

@@ -16,6 +16,7 @@ from ...calls.hooks import ToolFailureEvent, notify
 from ...config.documents import suggestion
 from .. import transcript
 from ..approvals import ApprovalRequired
+from ..effects import alone
 from ..events import ApprovalNeeded, ToolEnded, ToolStarted
 from ..journal import Journal, Turn, keep_paid, recall_paid, refusal_of
 from ..nesting import Step, enter_step
@@ -175,7 +176,7 @@ class ToolCalls:
         given = offer.timeout or self._frame.settings.tool_timeout
         with anyio.move_on_after(timeout := given or _TIMEOUT) as scope:
             step.time_limit = None if given else (scope, timeout)
-            return await offer.run(arguments)
+            return await alone(step.key, partial(offer.run, arguments))
         message = f"no result within {timeout:g} s; the call may still take effect"
         raise ToolExecutionError(message, subtype="timeout")
 

@@ -16,7 +16,7 @@ from msgspec import Struct
 from seawall_machines.failures.errors import ValidationError
 
 from ...apis.codec import encode
-from ..threads import in_thread
+from ..effects import in_thread
 from ..transcript import MAX_NAME, Json, safe_name
 from .arguments import Arguments
 

@@ -1,29 +1,44 @@
-"""A plain function, run in a thread for a tool or a step.
+"""Running a tool or a step, never while its last run is still going in this process.
 
 A thread cannot be cancelled, so it runs on when its caller has left. Until it ends, no call like it
-starts in this process, and the same call gets its result.
+starts, and the same call gets its result.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from inspect import isawaitable
 from threading import Lock
+from typing import TypeVar
 
 import anyio
 import anyio.to_thread
+
+T = TypeVar("T")
 
 _POLL = 0.02  # its next caller may be on another loop
 _REMEMBERED = 256  # results that no caller has come back for
 
 _lock = Lock()
+_awaited: dict[str, object] = {}  # by key
 _running: dict[str, set[str]] = {}  # the keys of those that were left, by their kind
 _results: dict[str, object] = {}  # by key, the latest last
 
 
+async def alone(key: str, call: Callable[[], Awaitable[T]]) -> T:
+    """A run that has been cancelled may take a while to stop. `key` is its idempotency key."""
+    token = object()
+    while _awaited.setdefault(key, token) is not token:
+        await anyio.sleep(_POLL)
+    try:
+        return await call()
+    finally:
+        del _awaited[key]
+
+
 async def in_thread(call: Callable[[], object], key: str, kind: str) -> object:
     """`key` is the call's idempotency key, and `kind` is shared by the calls that are like it."""
-    await ended([kind])
+    await threads_ended([kind])
     if result := left_by(key):
         return result[0]
     future: Future[object] = Future()
@@ -40,7 +55,7 @@ async def in_thread(call: Callable[[], object], key: str, kind: str) -> object:
     return future.result()
 
 
-async def ended(kinds: Iterable[str]) -> None:
+async def threads_ended(kinds: Iterable[str]) -> None:
     """Wait for the threads of these kinds that their callers have left."""
     for kind in kinds:
         while kind in _running:
