@@ -46,7 +46,8 @@ class Matcher:
         for name, ask in records.items():
             self._by_ask[ask][name] = self._by_kind[ask.kind][name] = None
         self._edited: dict[Ask, str] = {}  # records given to an edited call, by their own kind
-        self._subjects: dict[str, str | None] = {}  # of those records; None if that was edited
+        # Of those records, by name and key. It is None if the subject was edited.
+        self._subjects: dict[tuple[str, str], str | None] = {}
 
     def claim(self, ask: Ask) -> str | None:
         return self._take(next(iter(self._by_ask.get(ask, ())), None))
@@ -77,16 +78,16 @@ class Matcher:
         return self._edited.get(ask.kind)
 
     def _may_edit(self, name: str, ask: Ask) -> bool:
-        """Two edited calls in a row may have changed places, unless their subjects show not."""
+        """Two edited calls in a row may have changed places, unless keys or subjects show not."""
         record = self.left[name]
         if not ask.subject:  # it has no answer to mistake
             return True
         subject = ask.subject if ask.subject == record.subject else None
-        if record.after in self._subjects:
-            before = self._subjects[record.after]
+        if (record.after, ask.key) in self._subjects:
+            before = self._subjects[record.after, ask.key]
             if before is None or subject is None or before == subject:
                 return False
-        self._subjects[name], self._edited[record.kind] = subject, name
+        self._subjects[name, ask.key], self._edited[record.kind] = subject, name
         return True
 
     def _has(self, kind: Ask) -> bool:
