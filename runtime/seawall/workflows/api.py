@@ -23,6 +23,7 @@ from ..apis.conversation import Prompt
 from ..calls.scope import current_recorder
 from .flow import Flow
 from .identity import kind_of, name_of
+from .inner import Inner, current_inner
 from .records import children_of
 from .turns import Slot
 
@@ -58,12 +59,15 @@ async def step(function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: 
 async def step(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 async def step(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function once and record its result. A plain function runs in a thread."""
-    flow = _flow("step")
+    flow = (not current_recorder.get() and current_inner.get()) or _flow("step")
     if not callable(function):
         raise ValidationError("seawall.step takes a function and then its arguments, not a call")
-    name = name_of(function)
-    make = partial(run_step, flow, name, partial(function, *args, **kwargs), _is_async(function))
-    return await flow.perform(f"step {name}", (function, args, kwargs), make, {"": function})
+    name, call = name_of(function), partial(function, *args, **kwargs)
+    what, given, hidden = f"step {name}", (function, args, kwargs), {"": function}
+    if isinstance(flow, Inner):
+        return await flow.perform(what, given, call, _is_async(function), hidden)
+    make = partial(run_step, flow, name, call, _is_async(function))
+    return await flow.perform(what, given, make, hidden)
 
 
 async def run_step(

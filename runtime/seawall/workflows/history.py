@@ -161,6 +161,9 @@ class History:
         self._raised[id(error)] = error, slot
         return error
 
+    def unpack(self, data: bytes) -> Any:
+        return codec.unpack(data, self._classes)
+
     def _unpack(self, slot: Slot, raw: Raw) -> Any:
         # A class that is made inside a function has namesakes, and the step's own is the one.
         if b"<locals>" in (data := bytes(raw)) and slot.is_replayed:
