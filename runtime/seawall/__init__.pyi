@@ -147,3 +147,4 @@ from .workflows import (
     start_job as start_job,
     step as step,
 )
+from .workflows.frameworks import durable as durable
