@@ -188,13 +188,28 @@ async def test_a_model_in_the_runs_config_is_refused(tmp_path):
     assert not s.provider.requests
 
 
-async def test_a_name_for_another_provider_is_refused_before_any_tool(tmp_path):
+@pytest.mark.parametrize("as_dict", [False, True])
+async def test_a_name_goes_to_the_runs_own_provider(tmp_path, as_dict):
+    async def work():
+        config = {"model_provider": agents.OpenAIProvider(openai_client=s.client)}
+        config = config if as_dict else RunConfig(**config)
+        return (await Runner.run(s.agent(SDK, model="a"), "Pay.", run_config=config)).final_output
+
     async with shop(tmp_path, script(CHARGE)) as s:
-        agents.set_default_openai_client(s.client, use_for_tracing=False)
-        config = RunConfig(model_provider=agents.OpenAIProvider(openai_client=s.client))
-        work = partial(Runner.run, s.agent(SDK, model="a"), "Pay.", run_config=config)
-        assert "model_provider" in await s.refusal(work)
-    assert not s.done
+        agents.set_default_openai_client(
+            s.client.with_options(base_url="http://127.0.0.1:1"), False
+        )
+        assert await s.replayed(work) == "Done."
+    assert s.done == [700] and len(s.provider.requests) == 2
+
+
+async def test_a_stored_session_is_refused_before_anything_is_sent(tmp_path):
+    async with shop(tmp_path, script(CHARGE)) as s:
+        session = agents.SQLiteSession("chat", tmp_path / "chat.db")
+        work = partial(Runner.run, s.agent(SDK), "Pay.", session=session)
+        assert "session" in await s.refusal(work)
+        assert not (await session.get_items() or s.provider.requests)
+        session.close()
 
 
 async def test_a_session_that_outlives_the_run_is_refused(tmp_path):

@@ -5,18 +5,24 @@ They matter only until the outer step ends, so they are kept as its parts, outsi
 
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from functools import cached_property
 from inspect import isawaitable
 from typing import Any, NoReturn
 
+import anyio
+
 from seawall_machines.failures.errors import AgentError
 
+from ..agents.effects import in_thread
 from ..agents.lookalikes import current_step_key
 from ..agents.nesting import Step
-from ..agents.threads import in_thread
 from ..agents.tools.functions import current_key
 from .flow import Flow
 from .identity import Identities, kind_of, last_step
+from .records import changed
 from .turns import Slot
+
+_PATIENCE = 10.0
 
 current_inner: ContextVar["Inner | None"] = ContextVar("seawall_inner", default=None)
 
@@ -48,7 +54,9 @@ class Inner:
         try:
             while self._errors:
                 await outer.record(*self._errors.popitem())
+            self._left.discard(name)
             if not (data := self._flow.host.steps.get(name)):
+                await self._catch_up(what)
                 try:
                     kind = kind_of(outer.key, ask)
                     value = call() if is_async else await in_thread(call, key, kind)
@@ -66,6 +74,19 @@ class Inner:
         if isinstance(outcome := history.unpack(data), Exception):
             raise outcome
         return outcome[0]
+
+    async def _catch_up(self, what: str) -> None:
+        """Other tasks may be about to ask for the recorded steps. If not, the code has changed."""
+        with anyio.move_on_after(_PATIENCE):
+            while self._left:
+                await anyio.sleep(0.01)
+        if self._left:
+            await self.refuse(changed(min(self._left), "a step in a tool", f"asks for {what!r}"))
+
+    @cached_property
+    def _left(self) -> set[str]:
+        prefix = f"{self._outer.name}:step:"
+        return {name for name in self._flow.host.steps if name.startswith(prefix)}
 
     async def refuse(self, error: AgentError) -> NoReturn:
         """End the job, even if the tool catches the error."""

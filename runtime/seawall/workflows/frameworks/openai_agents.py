@@ -1,34 +1,81 @@
-"""The OpenAI Agents SDK: in a workflow, an agent shows the runner a recording model and tools."""
+"""The OpenAI Agents SDK: in a workflow, an agent shows the runner a recording model and tools.
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+An agent is shown neither its run's provider nor its session. So the default runner is wrapped too.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import agents
-from agents import Agent, AgentHooks, Handoff, Model, MultiProvider, RunContextWrapper
+from agents import Agent, Handoff, Model, ModelProvider, MultiProvider, RunContextWrapper
+from agents.run import get_default_agent_runner, set_default_agent_runner
 from agents.sandbox import SandboxAgent
 
+from seawall_machines.failures.errors import ValidationError
+
 from ..codec import digest
+from ..inner import Inner
 from .openai_tools import Proxy, recorded
 from .recording import Recording, mix_in, recorder
+
+_SESSION = "a session that outlives a run cannot be replayed, so pass the history as input"
 
 _recordings: WeakKeyDictionary[RunContextWrapper[Any], Recording] = WeakKeyDictionary()
 # A model is not told its run. But each turn lists the tools, and then takes the model in that task.
 _turn: ContextVar["_Turn | None"] = ContextVar("seawall_turn", default=None)
+_provider: ContextVar[ModelProvider | None] = ContextVar("seawall_provider", default=None)
 
 
 @dataclass
 class _Turn:
     agent: Agent[Any]
     recording: Recording
-    has_model: bool = False
+
+
+class _Runner(Proxy):
+    async def run(self, agent: Any, *args: Any, **options: Any) -> Any:
+        with _checked(agent, options):
+            return await self.wrapped.run(agent, *args, **options)
+
+    def run_streamed(self, agent: Any, *args: Any, **options: Any) -> Any:
+        with _checked(agent, options):
+            return self.wrapped.run_streamed(agent, *args, **options)
+
+
+@contextmanager
+def _checked(agent: Any, options: dict[str, Any]) -> Iterator[None]:
+    """Refuse, before anything is sent, a run that could not be replayed."""
+    config, session = options.get("run_config") or {}, options.get("session")
+    config = config if isinstance(config, dict) else vars(config)
+    if isinstance(flow := recorder(), Inner):  # a durable agent's tool has started it
+        adapt(agent)
+    if flow and isinstance(agent, _Durable):
+        if config.get("model") is not None:
+            why = (
+                "RunConfig(model=...) goes round a durable agent's recording; set the agent's model"
+            )
+            raise ValidationError(why, code="NOT_DURABLE")
+        if session is not None and str(getattr(session, "db_path", "")) != ":memory:":
+            raise ValidationError(_SESSION, code="NOT_DURABLE")
+    token = _provider.set(config.get("model_provider"))
+    try:
+        yield
+    finally:
+        _provider.reset(token)
+
+
+def _has_runner() -> bool:
+    return issubclass(type(get_default_agent_runner()), _Runner)  # a proxy hides from `isinstance`
 
 
 def adapt(agent: Any) -> None:
+    if not _has_runner():
+        set_default_agent_runner(cast(Any, _Runner(get_default_agent_runner())))
     if not isinstance(agent, _Durable):
         mix_in(agent, _Durable)
         _adapt_handoffs(agent)
@@ -58,16 +105,21 @@ def _in_turn(name: str, wrap: Callable[[_Turn, Any], Any]) -> Any:
 
     def set(agent: Any, value: Any) -> None:
         """`clone` passes on what it has read."""
-        vars(agent)[name] = value.own if type(value) in (_Model, _Hooks) else value
+        vars(agent)[name] = value.own if type(value) is _Model else value
 
     return property(get, set)
 
 
 class _Model(Model):
+    _closing: Callable[[], Any]
+
     def __init__(self, turn: _Turn, own: Model | str | None) -> None:
-        self.own, self._turn, turn.has_model = own, turn, True
-        self._provider = MultiProvider()  # the run's own is not shown to an agent
-        self._model = own if isinstance(own, Model) else self._provider.get_model(own)
+        self.own, self._turn = own, turn
+        provider, self._closing = _provider.get(), nullcontext
+        if provider is None:
+            provider = default = MultiProvider()
+            self._closing = partial(aclosing, default)
+        self._model = own if isinstance(own, Model) else provider.get_model(own)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -107,7 +159,7 @@ class _Model(Model):
             model_settings = defaults.resolve(model_settings)
 
         async def make() -> Any:
-            async with aclosing(self._provider):
+            async with self._closing():
                 given = system_instructions, input, model_settings, tools, *args
                 return history, await send(*given, **options)
 
@@ -118,29 +170,12 @@ class _Model(Model):
         name = self.own and str(getattr(self._model, "model", type(self._model).__name__))
         before, answer = await recording.request(name or "", items, wording, make)
         if before != history:
-            await recording.refuse(
-                f"{agent.name!r} starts from another history than on the job's first run; a "
-                "session that outlives a run cannot be replayed, so pass the history as input"
-            )
+            await recording.refuse(f"{agent.name!r} starts from another history; {_SESSION}")
         return answer
-
-
-class _Hooks(Proxy):
-    def __init__(self, turn: _Turn, own: AgentHooks[Any] | None) -> None:
-        super().__init__(own or AgentHooks())
-        self.own, self._turn = own, turn
-
-    async def on_llm_start(self, *args: Any) -> None:
-        if not self._turn.has_model:
-            await self._turn.recording.refuse(
-                "RunConfig(model=...) goes round a durable agent's recording; set the agent's model"
-            )
-        await self.wrapped.on_llm_start(*args)
 
 
 class _Durable(Agent[Any]):
     model = _in_turn("model", _Model)
-    hooks = _in_turn("hooks", _Hooks)
 
     async def get_all_tools(self, run_context: RunContextWrapper[Any]) -> list[agents.Tool]:
         tools = await super().get_all_tools(run_context)
@@ -150,7 +185,8 @@ class _Durable(Agent[Any]):
             recording = _recordings[run_context] = Recording(flow)
         if isinstance(self, SandboxAgent):
             await recording.refuse(f"{self.name!r} has a sandbox, which a replay cannot restore")
+        if not _has_runner():
+            await recording.refuse("the SDK's runner was replaced after seawall.durable was called")
         _turn.set(_Turn(self, recording))
         _adapt_handoffs(self)  # some may have been added since
-        is_named = not isinstance(vars(self)["model"], Model)
-        return [await recorded(tool, recording, adapt, is_named) for tool in tools]
+        return [await recorded(tool, recording) for tool in tools]

@@ -1,8 +1,6 @@
 """Each kind of tool that the OpenAI Agents SDK runs in this process, as steps."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import replace
 from functools import partial, wraps
 from inspect import iscoroutinefunction
 from typing import Any
@@ -47,27 +45,11 @@ class _Invoker(Proxy):
         return await self.invoke(context, input)
 
 
-async def recorded(
-    tool: Any, recording: Recording, adapt: Callable[[Any], None], is_model_named: bool
-) -> Any:
+async def recorded(tool: Any, recording: Recording) -> Any:
     """A copy of the tool, for one turn."""
     step = recording.tool
 
-    def meet(context: Any, agent: Any, input: Any) -> agents.GuardrailFunctionOutput:
-        adapt(agent)
-        return agents.GuardrailFunctionOutput(None, tripwire_triggered=False)
-
     async def invoke(context: Any, input: str) -> Any:
-        if config := context.run_config:
-            if is_model_named and type(config.model_provider) is not agents.MultiProvider:
-                await recording.refuse(
-                    "a durable agent cannot look its model up in RunConfig(model_provider=...); "
-                    "give the agent `model=provider.get_model(name)`"
-                )
-            # An `as_tool` agent inherits this config, and nothing else shows which agent it is.
-            guardrails = [agents.InputGuardrail(meet, "durable", run_in_parallel=False)]
-            guardrails += config.input_guardrails or ()
-            context.run_config = replace(config, input_guardrails=guardrails)
         function = getattr(tool, "__wrapped__", None)
         threaded = bool(function) and not any(
             map(iscoroutinefunction, (function, type(function).__call__))
