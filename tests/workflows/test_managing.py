@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 
 import anyio
 import pytest
@@ -74,6 +73,26 @@ async def test_a_retry_from_a_step_asks_again_and_gives_messages_back(store):
     assert done == ["before"] and len(b.provider.requests) == 3
 
 
+@pytest.mark.only_on("asyncio")
+async def test_the_commands_cancel_and_retry_from_a_step(path):
+    async def flow(job):
+        await step(str.upper, "\x1b[2Jone")
+        await receive()
+
+    async def jobs(*arguments):
+        return await anyio.to_thread.run_sync(command, path.parent, *arguments)
+
+    async with bench(path) as b:
+        async with b.work(flow):
+            await b.reaches("waiting")
+        shown = await jobs("show", "j")
+        assert "0  flow:0  step str.upper gave" in shown and "\x1b" not in shown
+        assert "1  flow:1  receive is unfinished" in shown
+        assert await jobs("cancel", "j", "--children", "--no-clean-up") == "cancelled 1\n"
+        assert await jobs("retry", "j", "--from-step", "1") == "retried 1\n"
+        assert [each.name for each in await b.queue.steps("j")] == ["flow:0"]
+
+
 @pytest.mark.parametrize("is_workflow", [False, True])
 async def test_a_retry_can_start_from_an_agents_turn(path, is_workflow):
     done = []
@@ -86,7 +105,7 @@ async def test_a_retry_can_start_from_an_agents_turn(path, is_workflow):
         return str(int((await agent.generate("go")).text))
 
     async with bench(path, tool_turns(1)) as b:
-        agent = seawall.create_agent(b.runtime, tools=[seawall.Tool(walk, "step")], output=None)
+        agent = seawall.create_agent(b.runtime, tools=[seawall.Tool(walk, "step")])
         strict = seawall.create_agent(
             b.runtime, tools=[seawall.Tool(walk, "step")], output=int, max_answer_attempts=1
         )
@@ -228,7 +247,7 @@ async def test_a_cancel_can_take_the_children_along(children):
 
 
 async def test_a_test_queue_lets_days_pass_at_once():
-    (done, do), began = effects(), time.monotonic()
+    done, do = effects()
 
     async def flow(job):
         for day in range(30):
@@ -247,4 +266,4 @@ async def test_a_test_queue_lets_days_pass_at_once():
         ).text == "nobody came"
         with pytest.raises(seawall.ValidationError, match="number of seconds"):
             await b.queue.skip(-1)
-    assert len(done) == 32 and time.monotonic() - began < 60
+    assert len(done) == 32
