@@ -16,7 +16,7 @@ from tests.workflows.support import bench, effects, trial
 
 def command(folder, *arguments):
     with start(folder, *SEAWALL, "jobs", *arguments, "--store", "jobs.db") as process:
-        return process.communicate()[0]
+        return process.communicate()[0].decode()
 
 
 async def test_steps_are_kept_whole_until_the_job_is_pruned(store, tmp_path):
