@@ -107,7 +107,6 @@ async def test_a_model_given_to_the_run_and_a_wrapper_agent(tmp_path):
     assert steps == ["generate", "step charge", "generate", "receive"]
 
 
-@pytest.mark.xfail(reason="the codec finds a class by its name, which this one shares with a base")
 async def test_an_http_error_is_replayed_as_one(tmp_path):
     async def work():
         with pytest.raises(pydantic_ai.ModelAPIError) as raised:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -14,8 +15,14 @@ class Unstorable(ValueError):
     """A value cannot be stored, or read back, as it was."""
 
 
-def class_path(cls: type) -> str:
-    return f"{cls.__module__}:{cls.__qualname__}"
+@lru_cache(maxsize=1024)
+def class_path(cls: Any) -> str:
+    """A class that has taken another's name, as pydantic-ai's errors do, goes by its variable."""
+    path = f"{cls.__module__}:{cls.__qualname__}"
+    if _at(path) in (None, cls):
+        return path
+    names = (name for name, each in vars(sys.modules[cls.__module__]).items() if each is cls)
+    return f"{cls.__module__}:{next(names, cls.__qualname__)}"
 
 
 def find(path: str, fits: Callable[[type], object], classes: Classes, imports: bool) -> Any:
