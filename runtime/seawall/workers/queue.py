@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from math import inf
 from typing import Any
+from weakref import WeakValueDictionary
 
 import anyio
 import msgspec
@@ -46,6 +47,8 @@ class JobQueue:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._warned: set[str] = set()
+        # By job. A worker on this queue sets them, so that nobody waits for the next poll.
+        self._endings = WeakValueDictionary[str, anyio.Event]()
 
     async def submit(
         self,
@@ -88,9 +91,13 @@ class JobQueue:
 
     async def result(self, id: str) -> JobResult:
         """Wait until the job finishes, through any absence of the store."""
-        pause = 0.005
+        pause, id = 0.005, check_id(id)
+        ended = self._endings.setdefault(id, anyio.Event())
         while (result := await self._result_so_far(id)) is None:
-            await anyio.sleep(pause := min(0.5, pause * 1.5))
+            if ended.is_set():  # it has been retried since
+                ended = self._endings.setdefault(id, anyio.Event())
+            with anyio.move_on_after(pause := min(0.5, pause * 1.5)):
+                await ended.wait()
         return result
 
     async def follow(
@@ -199,6 +206,10 @@ class JobQueue:
                     break
                 pruned += deleted
         return pruned
+
+    def _has_ended(self, id: str) -> None:
+        if ended := self._endings.pop(id, None):
+            ended.set()
 
     async def _result_so_far(self, id: str) -> JobResult | None:
         with suppress(StoreError):

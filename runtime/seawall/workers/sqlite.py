@@ -97,13 +97,18 @@ _STALE = """
     FROM writes WHERE
     ifnull((SELECT token || '' FROM jobs WHERE jobs.id = writes.id), '') NOT IN (old_token, token)
 """
-_APPLY = (
-    """INSERT INTO jobs SELECT id, state, token, :now + delay, lane, body FROM writes
+_UPSERT = """
+    INSERT INTO jobs SELECT id, state, token, :now + delay, lane, body FROM writes
     WHERE state > '' ON CONFLICT (id) DO UPDATE SET state = excluded.state, token = excluded.token,
-    at = excluded.at, lane = excluded.lane, body = ifnull(nullif(excluded.body, ''), body)""",
+    at = excluded.at, lane = excluded.lane, body = ifnull(nullif(excluded.body, ''), body)
+    WHERE excluded.body > '' OR excluded.token IS NOT token OR abs(excluded.at - at) > 0.01
+"""  # a lease that was renewed a moment ago is not worth two more pages to sync
+_DELETES = (
     "DELETE FROM jobs WHERE id IN (SELECT id FROM writes WHERE state = '')",
     "DELETE FROM events WHERE job IN (SELECT id FROM writes WHERE state = '')",
     "DELETE FROM steps WHERE job IN (SELECT id FROM writes WHERE steps IS NULL)",
+)
+_ADD_STEPS = (
     "REPLACE INTO steps SELECT writes.id, key, value FROM writes, json_each(writes.steps)",
     "DELETE FROM writes",
 )
@@ -335,7 +340,8 @@ class SqliteStore(Store):
             for state in (JobState.RUNNING, *(PENDING if gap < 0 else ())):
                 shift = gap - _TICK / 2
                 self._db.execute("UPDATE jobs SET at = at + ? WHERE state = ?", (shift, state))
-        self._db.execute("REPLACE INTO clock (rowid, at) VALUES (1, ?)", (now,))
+        if not (isinstance(last, float) and 0 <= now - last < 0.01):
+            self._db.execute("REPLACE INTO clock (rowid, at) VALUES (1, ?)", (now,))
         return now
 
     def _write(self, writes: Sequence[Write], now: float) -> list[str]:
@@ -350,7 +356,8 @@ class SqliteStore(Store):
             unread = [id for id, *_ in self._db.execute(_MESSAGES, (to_json(seen),))]
             self._db.executemany("DELETE FROM writes WHERE id = ?", zip(unread))
             refused += unread
-        for statement in _APPLY:
+        deletes = any(write.steps is None or not write.state for write in writes)
+        for statement in (_UPSERT, *(_DELETES if deletes else ()), *_ADD_STEPS):
             self._db.execute(statement, {"now": now})
         for write in writes:
             if (write.mail or not write.state) and write.id not in refused:

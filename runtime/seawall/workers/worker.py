@@ -21,6 +21,7 @@ from ..calls.runtime import Runtime
 from ..calls.scope import current_scope
 from ..groups import ungrouped
 from ..http.server import LOOPBACK, serve_app
+from ..loop import Wakeup, running_loop
 from .canary import Canary
 from .claims import Claimer
 from .failures import describe, trace
@@ -66,7 +67,7 @@ class Worker:
         for name in (name for name, value in limits.items() if not 0 < value < inf):
             raise ValidationError(f"{name} must be more than 0, not {limits[name]!r}")
         self._runtime = runtime
-        self._store = queue.store
+        self._queue, self._store = queue, queue.store
         sources, self._schedules = _split(agents or {})
         self._runner = Runner(runtime, sources, queue)
         for name, schedule in self._schedules.items():
@@ -89,7 +90,7 @@ class Worker:
         self._unsaved: dict[Held, None] = {}
         self._suspect: Held | None = None  # the job that must run alone
         self._ready: list[str] = []  # the lanes that have jobs due
-        self._wake: anyio.Event | None = None
+        self._wake: Wakeup | None = None
         self._leave_at = inf
         self._turned_at = self._renew_at = self._reap_at = self._read_at = self._fed_at = -inf
         self.store_error: StoreError | None = None  # for as long as the store is failing
@@ -144,8 +145,10 @@ class Worker:
     # The loop.
 
     async def _serve(self, tasks: TaskGroup) -> None:
+        tasks.start_soon(self._poll)
+        new_wakeup = running_loop().new_wakeup
         while (self._held or self._leave_at == inf) and anyio.current_time() < self._leave_at:
-            self._wake = wake = anyio.Event()
+            self._wake = wake = new_wakeup()
             was_ready = set(self._ready)
             self._gather_events()
             try:
@@ -164,8 +167,13 @@ class Worker:
                 for endpoint in self._canary.due(self._held):
                     tasks.start_soon(self._send_canary, endpoint)
             if not (claimed or self._unsaved or set(self._ready) - was_ready):
-                with anyio.move_on_after(_POLL):
-                    await wake.wait()
+                await wake.wait()
+
+    async def _poll(self) -> None:
+        """One timer, as a busy worker would otherwise set and cancel one for every exchange."""
+        while True:
+            await anyio.sleep(_POLL)
+            self.wake()
 
     async def _keep_leases(self) -> None:
         """Renew this worker's leases, and take back the jobs of workers that have died."""
@@ -189,16 +197,16 @@ class Worker:
                 self._reap_at = now
 
     def _gather_events(self) -> None:
-        """Streamed text is written once a poll, however fast it comes."""
+        """Streamed text is written at most twice a poll, however fast it comes."""
         if (now := anyio.current_time()) >= self._fed_at:
-            self._fed_at = now + _POLL
+            self._fed_at = now + _POLL / 2
             fed = (held for held in self._held.values() if held.feed and held.feed.unsaved)
             self._unsaved.update(dict.fromkeys(fed))
 
     async def _read_mail(self) -> None:
         """One read serves all the jobs that listen: a new one at once, the rest at each poll."""
         if is_due := (now := anyio.current_time()) >= self._read_at:
-            self._read_at = now + _POLL
+            self._read_at = now + _POLL / 2
         readers = [
             held
             for held in self._held.values()
@@ -261,6 +269,8 @@ class Worker:
 
     def _report(self, job: Job) -> None:
         self._runs[job.state] += 1
+        if job.state in life.FINISHED:
+            self._queue._has_ended(job.id)
         if job.state is JobState.DEAD:
             last = job.errors[-1]
             message = f": {last.message!r}" if self._log_messages else ""

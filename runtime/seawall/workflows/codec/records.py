@@ -59,7 +59,8 @@ def fields_of(cls: Any) -> dict[str, Default] | None:
 def _default(value: Any, factory: Any = dataclasses.MISSING) -> Default:
     if factory is not dataclasses.MISSING:
         return Default(factory=factory)
-    match class_path(type(value)):
+    cls: Any = type(value)
+    match class_path(cls):
         case "msgspec._core:Factory" | "attr._make:Factory":
             return Default(ABSENT, value.factory, "self" * getattr(value, "takes_self", False))
         case "pydantic.fields:FieldInfo" | "pydantic.fields:ModelPrivateAttr":
