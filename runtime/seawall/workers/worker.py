@@ -247,7 +247,7 @@ class Worker:
     def _notify(self, held: Held | None) -> None:
         if held and not held.is_lost:
             self._unsaved[held] = None
-        if self._wake:
+        if self._wake is not None:
             self._wake.set()
 
     def _hold(self, job: Job) -> Held:
