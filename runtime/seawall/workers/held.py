@@ -81,8 +81,12 @@ class Held:
         self.waits, self.on_mail = waits, None
         self.scope.cancel()
 
-    def finish(self, step: str, data: bytes, what: str = "") -> None:
-        self._unsaved[step] = self.steps[step] = data
+    def finish(self, step: str, data: bytes, what: str) -> None:
+        self._put(step, data, what)
+        self.steps[step] = data
+
+    def _put(self, step: str, data: bytes, what: str = "") -> None:
+        self._unsaved[step] = data
         if self.feed:
             self.feed.add({"type": "step", "name": step, "what": what})
         if (job := life.progress(self.job)) != self.job:
@@ -102,8 +106,9 @@ class Held:
             await self.stored(step)
 
     async def record(self, step: str, data: bytes) -> None:
-        self.finish(step, data)
+        self._put(step, data)
         await self.stored(step)
+        self.steps[step] = data
         if self.must_yield and step.startswith("turn:"):
             self.scope.cancel()
             await anyio.lowlevel.checkpoint()

@@ -101,7 +101,8 @@ _UPSERT = """
     INSERT INTO jobs SELECT id, state, token, :now + delay, lane, body FROM writes
     WHERE state > '' ON CONFLICT (id) DO UPDATE SET state = excluded.state, token = excluded.token,
     at = excluded.at, lane = excluded.lane, body = ifnull(nullif(excluded.body, ''), body)
-    WHERE excluded.body > '' OR excluded.token IS NOT token OR abs(excluded.at - at) > 0.01
+    WHERE (excluded.state, excluded.token, excluded.lane, excluded.body)
+    IS NOT (state, token, lane, '') OR abs(excluded.at - at) > 0.01
 """  # a lease that was renewed a moment ago is not worth two more pages to sync
 _DELETES = (
     "DELETE FROM jobs WHERE id IN (SELECT id FROM writes WHERE state = '')",

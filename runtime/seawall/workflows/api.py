@@ -25,7 +25,7 @@ from .flow import Flow
 from .identity import kind_of, name_of
 from .inner import Inner, current_inner
 from .records import children_of
-from .turns import Slot
+from .slot import Slot
 
 P = ParamSpec("P")
 T = TypeVar("T")

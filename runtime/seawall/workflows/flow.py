@@ -22,8 +22,9 @@ from .history import History
 from .host import Host, Mailbox
 from .identity import last_step
 from .records import NOTHING, Part, changed, storable
+from .slot import Slot
 from .stream import RecordedStream, open_streams
-from .turns import Slot, Turns
+from .turns import Turns
 
 T = TypeVar("T")
 

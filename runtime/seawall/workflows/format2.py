@@ -36,8 +36,8 @@ from ..agents.tools.functions import scalar
 from ..apis.conversation import Delta, Reply
 from .identity import Identities, name_of, text_of
 from .records import NOTHING, Record, Streamed, changed
+from .slot import Slot
 from .tasks import Tasks
-from .turns import Slot
 
 _UNWRITABLE = (TypeError, ValueError, RecursionError, OverflowError)
 _NOT_JSON = (Struct, Enum, bytes, date, time, timedelta, Decimal, UUID)

@@ -15,8 +15,8 @@ from . import codec, format2
 from .host import Host
 from .identity import Identities
 from .records import MAX_RESULT, NOTHING, Record, changed, encode_record, parts_of
+from .slot import Slot
 from .tasks import Tasks
-from .turns import Slot
 
 
 class History:

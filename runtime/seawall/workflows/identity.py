@@ -16,7 +16,7 @@ from seawall_machines.jobs.matching import Ask
 from ..agents.lookalikes import Lookalikes, current_step_key
 from .codec import digest
 from .records import Record
-from .turns import Slot
+from .slot import Slot
 
 last_step: ContextVar[str] = ContextVar("seawall_last_step", default="")
 

@@ -20,7 +20,7 @@ from ..agents.tools.functions import current_key
 from .flow import Flow
 from .identity import Identities, kind_of, last_step
 from .records import changed
-from .turns import Slot
+from .slot import Slot
 
 _PATIENCE = 10.0
 

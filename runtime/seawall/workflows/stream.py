@@ -12,7 +12,7 @@ from seawall_machines.failures.errors import ValidationError
 from ..apis.conversation import Delta, Reply
 from ..calls.stream import Stream
 from .records import NOTHING, Streamed, storable
-from .turns import Slot
+from .slot import Slot
 
 # A step may depend on what its task has read so far, so the stream is first read and recorded.
 open_streams: ContextVar[tuple["RecordedStream", ...]] = ContextVar("seawall_streams", default=())

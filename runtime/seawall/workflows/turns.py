@@ -19,10 +19,11 @@ import anyio.lowlevel
 
 from seawall_machines.failures.errors import ValidationError
 from seawall_machines.jobs.job import Wait
-from seawall_machines.jobs.matching import Ask, Matcher, difference
-from seawall_machines.jobs.timeline import Place, Timeline
+from seawall_machines.jobs.matching import Matcher, difference
+from seawall_machines.jobs.timeline import Timeline
 
 from .records import Record, changed, events_of
+from .slot import Slot
 from .tasks import Tasks
 
 _BRIEF = 0.1  # seconds; a shorter wait costs less than giving up the worker and replaying
@@ -30,25 +31,6 @@ _PATIENCE = {"parent": 1.0, "leaf": 10.0}  # with a task that is outside any ste
 _SETTLE = 6  # quiet passes of the loop, for a task that was woken or cancelled to show it
 _SAME_TIME = 0.25  # between a timer and the cancellation that it caused
 _RUN = 256  # turns in a row, before a lone task lets the loop breathe
-
-
-class Slot:
-    """A step that the workflow has asked for. It has a name and a record once it is placed."""
-
-    name = ""
-    record: Record
-    is_replayed = False  # its outcome comes from the record
-    is_working = False
-    is_harmless = False  # its record is new, and it has had no effect
-    turn: Place | None = None
-    has_turn = False
-    is_late = False  # it was cancelled once it had its result
-    cancellation: BaseException | None = None  # that it has outlasted
-    parts: dict[str, bytes] | None = None  # of an agent's run
-    captured: dict[str, str] | None = None
-
-    def __init__(self, ask: Ask, given: Any, hidden: Mapping[str, object], task: Any) -> None:
-        self.ask, self.given, self.hidden, self.task = ask, given, hidden, task
 
 
 class Turns:

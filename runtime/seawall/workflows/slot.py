@@ -1,0 +1,28 @@
+"""One step, from when the code asks for it until the code has its outcome."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from seawall_machines.jobs.matching import Ask
+from seawall_machines.jobs.timeline import Place
+
+from .records import Record
+
+
+class Slot:
+    """It has a name and a record once it is placed."""
+
+    name = ""
+    record: Record
+    is_replayed = False  # its outcome comes from the record
+    is_working = False
+    is_harmless = False  # its record is new, and it has had no effect
+    turn: Place | None = None
+    has_turn = False
+    is_late = False  # it was cancelled once it had its result
+    cancellation: BaseException | None = None  # that it has outlasted
+    parts: dict[str, bytes] | None = None  # of an agent's run
+    captured: dict[str, str] | None = None
+
+    def __init__(self, ask: Ask, given: Any, hidden: Mapping[str, object], task: Any) -> None:
+        self.ask, self.given, self.hidden, self.task = ask, given, hidden, task
