@@ -5,6 +5,8 @@ import subprocess
 import sys
 import threading
 from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import agents
 import openai
@@ -12,7 +14,7 @@ import pydantic_ai
 import pytest
 
 import seawall
-from seawall.lab import Fail, Hang
+from seawall.lab import Answer, Fail, Hang
 from seawall_machines.jobs.matching import Matcher
 from tests.frameworks.support import CHARGE, LOOK, run, script, shop
 from tests.workers.support import until
@@ -279,3 +281,25 @@ async def test_anything_else_is_refused():
 def test_no_framework_is_imported_until_it_is_used():
     code = "import seawall, sys; seawall.durable; print({'agents', 'pydantic_ai'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("way", ["run", "Runner.run"])
+@pytest.mark.parametrize("is_plain", [False, True])
+async def test_runs_that_differ_in_their_context_never_swap_answers(tmp_path, way, is_plain):
+    names, serials = ["ann", "bob"], count()
+
+    async def ask(agent, name):
+        context = name if is_plain else SimpleNamespace(name=name)
+        if way == "run":
+            return (await agent.run("Refund me.", deps=context)).output
+        return (await agents.Runner.run(agent, "Refund me.", context=context)).final_output
+
+    async def work():
+        return {name: await ask(s.agent(way), name) for name in names}
+
+    async with shop(tmp_path, lambda request: Answer(f"#{next(serials)}")) as s:
+        if is_plain:
+            assert await s.replayed(work, names.reverse) == {"ann": "#0", "bob": "#1"}
+            return
+        async with s.worker(work):
+            assert (await s.reaches("dead")).errors[-1].code == "STEP_NEEDS_KEY"

@@ -115,3 +115,21 @@ async def test_an_http_error_is_replayed_as_one(tmp_path):
 
     async with shop(tmp_path, Fail(400)) as s:
         assert await s.replayed(work)
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+async def test_a_transcript_may_be_a_steps_argument(tmp_path, is_streamed):
+    async def work():
+        agent, messages = s.agent("run", system_prompt="Be brief."), []
+        for prompt in "Pay.", "Thanks.":
+            if is_streamed:
+                async with agent.run_stream(prompt, message_history=messages) as result:
+                    await result.get_output()
+            else:
+                result = await agent.run(prompt, message_history=messages)
+            await seawall.step(len, messages := result.all_messages())
+        return messages
+
+    async with shop(tmp_path, script(CHARGE)) as s:
+        messages = await s.replayed(work)
+    assert len({each.run_id for each in messages}) == 2

@@ -20,6 +20,8 @@ LEAVES = {
     "nap": 1,
 }
 BRANCHES = {"series": 4, "together": 4, "limited": 2, "race": 2, "timeout": 3, "catch": 2}
+BRANCHES |= {"hedge": 2, "backoff": 1, "deadline": 1}
+SINGLE = ("timeout", "deadline", "hedge")
 SECONDS = (0, 0, 0.01, 0.02, 0.1, 0.3, 0.5, 1, 2)
 
 
@@ -46,7 +48,13 @@ def generate(rng):
         # Only an error that ends the job is tried again, and only if nothing has acted on it.
         if kind == ("flaky" if is_caught else "fails"):
             kind = "step"
-        width = 0 if kinds is LEAVES else 1 if kind == "timeout" else rng.randint(2, 3)
+        width = (
+            0
+            if kinds is LEAVES or kind == "backoff"
+            else 1
+            if kind in SINGLE
+            else rng.randint(2, 3)
+        )
         parts = [node(depth - 1, is_caught or (kind == "catch" and not n)) for n in range(width)]
         return Node(kind, next(ids), rng.choice(SECONDS), rng.randrange(6), tuple(parts))
 
@@ -203,6 +211,42 @@ class Program:
             with anyio.fail_after(seconds):
                 return await self.series(node, last)
         return "late"
+
+    async def deadline(self, node, last):
+        """A timeout that is long enough for the job to wait through."""
+        parts = (*node.parts, Node("sleep", -1, 15 + 10 * (node.id % 2)))
+        return await self.timeout(replace(node, seconds=20, parts=parts), last)
+
+    async def hedge(self, node, last):
+        """A timeout that cancels no step."""
+        results, done = [], anyio.Event()
+
+        async def slow():
+            results.append(await self.series(node, last))
+            done.set()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(slow)
+            with anyio.move_on_after(node.seconds + 0.015) as waiting:
+                await done.wait()
+        return "hedged" if waiting.cancelled_caught else results[0]
+
+    async def backoff(self, node, last):
+        """Tasks that leave a semaphore for a while, and so come back to it in another order."""
+        limit, order = anyio.Semaphore(2), []
+
+        async def one(number):
+            for again in range(2):
+                async with limit:
+                    label = 2000 + node.id * 10 + number * 2 + again
+                    await self.step(Node("step", label, SECONDS[label % 7]), last)
+                await anyio.sleep(0.07 * (1 + label % 3))
+            order.append(number)
+
+        async with anyio.create_task_group() as tasks:
+            for number in range(4):
+                tasks.start_soon(one, number)
+        return str(order)
 
     async def catch(self, node, last):
         try:

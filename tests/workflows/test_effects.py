@@ -18,7 +18,7 @@ import seawall
 from seawall import receive, step
 from seawall.lab import Answer, Fail
 from seawall.lab.harness.virtual import run_virtually
-from tests.workers.support import until
+from tests.workers.support import tool_turns, until
 from tests.workflows.support import bench, effects, trial
 
 
@@ -185,6 +185,41 @@ async def test_a_step_waits_for_its_last_run_to_stop(path):
     assert log == ["began", "ended"] * 2
 
 
+@pytest.mark.parametrize("is_cut", [False, True])
+async def test_an_agents_reader_gets_the_same_events_on_every_run(is_cut):
+    (done, do), runs = effects(), []
+
+    async def refund(n: int) -> str:
+        return "ok"
+
+    async def flow(job):
+        tool = seawall.Tool(refund, "step", needs_approval=is_cut)
+        runs.append(events := [])
+        async with seawall.create_agent(b.runtime, tools=[tool]).stream("go") as run:
+            async for event in run:
+                events.append(event)
+                await step(do, event)
+        await receive()
+
+    async with trial(flow, tool_turns(1)) as b:
+        await b.queue.skip()
+        if is_cut:
+            await b.queue.approve("j", (await b.queue.get("j")).waiting_for[0].topic)
+        await b.reply(None)
+    assert runs[-1] == runs[-2] == done and seawall.TextDelta("done") in done
+    assert sum(isinstance(each, seawall.ApprovalNeeded) for each in done) == is_cut
+
+
+async def test_a_restart_is_no_way_round_the_limit_on_calls():
+    async def flow(job):
+        await b.runtime.generate("again")
+        await seawall.restart("go")
+
+    async with trial(flow, agents={"flow": seawall.Workflow(flow, max_calls=5)}) as b:
+        assert (await b.death()).code == "MAX_CALLS"
+    assert len(b.provider.requests) == 5
+
+
 async def test_a_step_that_always_fails_cannot_spend_without_end():
     async def flow(job):
         await b.runtime.generate("go")
@@ -336,7 +371,7 @@ def test_only_a_real_timer_keeps_the_worker_whatever_a_function_is_called(on):
         await anyio.Event().wait()
 
     async def later():
-        await anyio.sleep(60)
+        await anyio.sleep(15)
         await step(do, "later")
 
     async def flow(job):
@@ -345,7 +380,7 @@ def test_only_a_real_timer_keeps_the_worker_whatever_a_function_is_called(on):
     async def main():
         async with trial(flow) as b:
             states = []
-            for seconds in 59, 13:
+            for seconds in 14, 13:
                 await anyio.sleep(seconds)
                 states.append((await b.queue.get("j")).state)
             return states

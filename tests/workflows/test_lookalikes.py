@@ -114,6 +114,30 @@ async def test_like_calls_at_once_are_refused_and_the_job_goes_on_once_they_have
     assert len({text for _, text in seen}) == 2
 
 
+async def test_a_patch_gives_keys_to_a_job_that_was_refused_half_way():
+    seen, is_mended = [], False
+
+    class Order:
+        def __init__(self, id):
+            self.id = id
+
+        def charge(self):
+            seen.append(self.id)
+
+    async def flow(job):
+        for order in map(Order, "abc"):
+            is_keyed = is_mended and await seawall.patched(f"key {order.id}")
+            with seawall.step_key(order.id) if is_keyed else nullcontext():
+                await step(order.charge)
+
+    async with trial(flow) as b:
+        assert (await b.death()).code == "STEP_NEEDS_KEY"
+        is_mended = True
+        await b.queue.retry("j")
+        await b.queue.result("j")
+    assert seen == ["a", "b", "c"]
+
+
 async def test_like_steps_in_tasks_are_told_apart_by_the_steps_before_them():
     (done, do), runs = effects(), []
 

@@ -267,3 +267,12 @@ async def test_a_test_queue_lets_days_pass_at_once():
         with pytest.raises(seawall.ValidationError, match="number of seconds"):
             await b.queue.skip(-1)
     assert len(done) == 32
+
+
+async def test_a_test_queue_names_a_job_that_its_worker_cannot_run():
+    async def flow(job):
+        return "done"
+
+    async with trial(flow) as b:
+        with pytest.raises(seawall.ValidationError, match="unknown agent 'flwo'"):
+            await b.queue.result(await b.queue.submit("go", agent="flwo"))

@@ -131,12 +131,12 @@ async def test_changed_code_stops_the_job_before_it_acts_and_can_be_restored(pat
         async with b.work(new):
             error = (await b.reaches("dead")).errors[-1]
         named = {
-            "argument": "0 was 'step do', and now the code asks for it with another argument 1",
+            "argument": "0 was 'step do', and now the code asks for it with a change in its arg",
             "function": "flow:0 was 'step do', and now the code asks for 'step other'",
-            "inserted": "0 was 'step do', and now the code asks for it with another argument 1",
+            "inserted": "0 was 'step do', and now the code asks for it with a change in its arg",
             "removed": "flow:1 was 'generate', and now the code does not reach it",
             "concurrent": "flow:1 was 'generate', and now the code asks for 'step do'",
-            "model": "flow:1 was 'generate', and now the code asks for it with another model",
+            "model": "1 was 'generate', and now the code asks for it with a change in its model",
         }[change]
         assert error.code == "WORKFLOW_CHANGED" and named in error.message
         await b.queue.retry("j")

@@ -15,10 +15,10 @@ def test_a_crash_at_every_point_with_and_without_a_deploy(seed, on):
     assert {case: end for case, end in endings.items() if not is_right(case[1], end)} == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["asyncio", "trio"])
-@pytest.mark.parametrize("seed", [4, 173, 208, 376, 432, 573, 841, 842, 1468])
-def test_workflows_that_once_died_for_nothing(seed, on):
-    assert run(seed, on)[1] == "succeeded"
+def test_many_workflows_with_no_crash(on):
+    assert [seed for seed in range(300) if run(seed, on)[1] != "succeeded"] == []
 
 
 def forget_outcomes(self, slot, place, value):

@@ -149,6 +149,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     parent: str = ""  # the workflow that started it, and is told when it finishes
     depth: int = 0  # how many ancestors it has
     restarts: int = 0  # times that its workflow began again with an empty journal
+    calls: int = 0  # that its workflow had made with no wait, when it last restarted
     format: int = 2  # of the store, when its journal began
     is_cancelled: bool = False  # it runs only to clean up
     cancels_children: bool = False
@@ -265,9 +266,9 @@ def suspend(job: Job, waits: Sequence[Wait], now: float) -> Move:
     return _move(progress(job), "suspend", delay, attempts=0, waiting_for=tuple(waits))
 
 
-def restart(job: Job, request: JobRequest) -> Move:
+def restart(job: Job, request: JobRequest, calls: int = 0) -> Move:
     job = replace(progress(job), request=request, attempts=0, restarts=job.restarts + 1)
-    return replace(_move(job, "requeue", format=FORMAT), clears_steps=True)
+    return replace(_move(job, "requeue", calls=calls, format=FORMAT), clears_steps=True)
 
 
 def cancel(job: Job) -> Move:

@@ -120,5 +120,5 @@ def difference(recorded: Ask, asks: Collection[Ask]) -> str:
     if ask.key != recorded.key:
         return f"asks for it with the key {ask.key!r}, and not {recorded.key!r}"
     if names := sorted({name for name, _ in {*ask.arguments} ^ {*recorded.arguments}}):
-        return f"asks for it with another {' and '.join(names)}"
+        return f"asks for it with a change in its {' and '.join(names)}"
     return "asks for it in other words, and it might be mistaken for a call beside it"

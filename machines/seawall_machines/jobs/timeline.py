@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 Place = tuple[int, int]  # a turn, and then a count for what happened between that and the next
-Kind = Literal["begin", "cancel", "outcome"]
+Kind = Literal["begin", "cancel", "outcome", "timer"]
 Event = tuple[Kind, str]  # with the name of its step
 
 

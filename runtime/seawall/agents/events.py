@@ -58,3 +58,5 @@ AgentListener = Callable[[AgentEvent], object]
 # A run that starts while this is set streams its turns, and calls it. It must not block or raise.
 # The runs that its tools and hooks start are not heard.
 current_listener: ContextVar[AgentListener | None] = ContextVar("seawall_listener", default=None)
+# The part of that which hands an event to a stream's reader, for a workflow that replays the run.
+current_reader: ContextVar[AgentListener | None] = ContextVar("seawall_reader", default=None)

@@ -53,7 +53,7 @@ class Lookalikes:
         with suppress(Exception):  # an array's `==` is neither true nor false
             if then[0] == now[0] or then[1] == now[1]:
                 return None
-        return _needs_key(ask, "differ only in an object that no journal can see")
+        return _needs_key(ask, "differ only in a function or an object that no journal can see")
 
     def part(self, ask: Ask) -> None:
         self._open.discard(ask)

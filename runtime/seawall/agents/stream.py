@@ -9,7 +9,7 @@ import anyio
 from seawall_machines.failures.errors import ClosedError, ValidationError
 
 from ..calls.runtime import Runtime
-from .events import AgentEvent, current_listener
+from .events import AgentEvent, current_listener, current_reader
 from .results import AgentResult
 
 
@@ -74,13 +74,17 @@ class AgentStream:
     async def _live(self) -> None:
         around = current_listener.get()  # a job's, which hears the run too
 
-        def hear(event: AgentEvent) -> None:
+        def give(event: AgentEvent) -> None:
             self.arrived.append(event)
             self._changed.set()
+
+        def hear(event: AgentEvent) -> None:
+            give(event)
             if around:
                 around(event)
 
         current_listener.set(hear)
+        current_reader.set(give)
         self._started.set()
         try:
             assert self._scope

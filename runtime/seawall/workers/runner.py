@@ -96,7 +96,7 @@ class Runner:
         if held.job.is_cancelled:
             return life.cancel(held.job)
         if isinstance(value, Restart):
-            return life.restart(held.job, stored_form(value.request))
+            return life.restart(held.job, stored_form(value.request), flow.calls)
         text, output = _outcome(value)
         result = JobResult(text, "", "", held.job.usage, "stop", output=output)
         return life.succeed(held.job, result)

@@ -79,6 +79,8 @@ class TestQueue(JobQueue):
         return max(0.0, min(times, default=inf) - self.store.now())
 
     async def _work(self) -> None:
+        for job in await self.jobs(JobState.QUEUED, limit=1):
+            self.worker.route_of(job)  # raises, as no other worker will come for it
         self.worker.wake()
         await anyio.sleep(_POLL)
 

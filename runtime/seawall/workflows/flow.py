@@ -18,6 +18,7 @@ from seawall_machines.jobs.timeline import Place
 
 from ..agents.journal import Journal
 from ..calls.scope import current_recorder
+from .events import EventLog
 from .history import History
 from .host import Host, Mailbox
 from .identity import last_step
@@ -42,10 +43,10 @@ class Flow:
         self, host: Host, mailbox: Mailbox, submit: Callable[[Job], Awaitable[None]], max_calls: int
     ) -> None:
         self.host, self.mailbox, self.submit = host, mailbox, submit
-        self.calls = 0  # since it last got a message or slept
+        self.calls = host.job.calls  # since it last got a message or slept
         self.children: dict[str, Any] = {}  # the messages of those that have succeeded
-        self.history = History(host)
-        self.turns = Turns(self.history.records, host.now)
+        self.history = history = History(host)
+        self.turns = Turns(history.records, history.timings, host.now, history.note_timing)
         self.tasks = self.turns.tasks
         self.history.watch(self.tasks)
         self.is_cleaning_up = False
@@ -89,7 +90,13 @@ class Flow:
 
     # One step.
 
-    async def begin(self, what: str, given: object, hidden: Mapping[str, object] = {}) -> Slot:
+    async def begin(
+        self,
+        what: str,
+        given: object,
+        hidden: Mapping[str, object] = {},
+        on_claim: Callable[[str], None] | None = None,
+    ) -> Slot:
         """Return once the step may be replayed, or else run.
 
         `hidden` has the functions and objects in which it may differ from a step that looks alike.
@@ -99,6 +106,7 @@ class Flow:
                 f"{what} was called from a thread that is not the workflow's own; "
                 "call that code through seawall.step"
             )
+        self.tasks.find_timers(task := self.tasks.current())
         for stream in open_streams.get():
             await stream.read_all()
         await self.check()
@@ -109,7 +117,8 @@ class Flow:
             for other in (each for each in self._open if each.is_harmless and not each.parts):
                 self.host.note(other.name, b"")  # so that the job can go on once it has keys
             await self.refuse(refusal)
-        self._open[slot := Slot(ask, given, hidden, self.tasks.current())] = None
+        self._open[slot := Slot(ask, given, hidden, task)] = None
+        slot.on_claim = on_claim
         try:
             if name := self.turns.matcher.mistaken(ask):
                 await self.refuse(changed(name, repr(what), "asks for another like it first"))
@@ -132,7 +141,8 @@ class Flow:
         while self.host.must_yield and not self.turns.is_over:
             if not self.turns.working:
                 self.host.suspend(())
-            await anyio.sleep(0.05)
+            with self.unrecorded(slot):
+                await anyio.sleep(0.05)
         await self.check()
         slot.is_harmless = not slot.name
         self.history.begin(slot, self.turns.timeline.now())
@@ -146,9 +156,8 @@ class Flow:
 
     async def recall(self, slot: Slot) -> Any:
         """The recorded outcome, in its turn."""
-        record = slot.record
-        if record.is_cancelled:
-            await self.turns.until_cancelled(slot)
+        if slot.record.is_cancelled:
+            await self.turns.block(anyio.Event())  # until it is again
         if not slot.has_turn:
             await self.turns.turn(slot, is_sure=True)
         await self.check()
@@ -169,8 +178,6 @@ class Flow:
             await self.turns.outlast(slot, lambda: self.host.stored(slot.name))
             await self.turns.turn(slot, is_sure=True)
             await self.check()
-            if slot.is_late:
-                self.history.amend(slot, is_cancelled=True)
         return await self._outcome(slot)
 
     async def fail(self, slot: Slot, error: Exception, partial: Raw = NOTHING) -> NoReturn:
@@ -290,7 +297,8 @@ class Flow:
     ) -> AsyncIterator[Journal]:
         """It replays from its own steps. Its result repeats its prompt, so that is not stored."""
         with self._shield():
-            slot, raised = await self.begin("agent", given, hidden), None
+            log = EventLog(self.host, self.history.parts)
+            slot, raised = await self.begin("agent", given, hidden, log.replay), None
             try:
                 record = slot.record
                 if slot.is_replayed and not record.value:
@@ -298,7 +306,7 @@ class Flow:
                 slot.parts = self.history.parts.pop(slot.name, {})
                 self.turns.set_working(slot, True)
                 try:
-                    with self.unrecorded(slot):
+                    with self.unrecorded(slot), log.recording(slot.name):
                         yield journal or Part(self.host, slot.name, record, slot.parts)
                 except Exception as error:
                     if slot.is_replayed:  # it raised no such thing before

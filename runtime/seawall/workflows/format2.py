@@ -222,7 +222,8 @@ def _stand_in(value: Any) -> Any:
     if isinstance(value, partial):
         return [value.func, [*map(_stable, value.args)], value.keywords]
     if isinstance(code := getattr(value, "__code__", None), CodeType):
-        return text_of(value) if code.co_name == "<lambda>" else name_of(value)
+        is_lambda = code.co_name == "<lambda>"
+        return text_of(value, str | int | float) if is_lambda else name_of(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(type(value), "model_validate_json"):

@@ -14,7 +14,16 @@ from ..agents.lookalikes import captured
 from . import codec, format2
 from .host import Host
 from .identity import Identities
-from .records import MAX_RESULT, NOTHING, Record, changed, encode_record, parts_of
+from .records import (
+    MAX_RESULT,
+    NOTHING,
+    Record,
+    Timing,
+    changed,
+    encode_record,
+    parts_of,
+    timings_in,
+)
 from .slot import Slot
 from .tasks import Tasks
 
@@ -27,13 +36,14 @@ class History:
         self.records = format2.records_in(self.parts, host.key)
         kind = Identities if host.job.format > 2 else format2.Positions
         self.identities = kind(host.key, self.records)
+        self.timings = timings_in(host.steps)
         self._host = host
         self._has_got_on = False  # a step has succeeded in this run
         self._classes: codec.Classes = {}
         self._patches = {name: True for name in host.steps if name.startswith("patch:")}
         self._raised: dict[int, tuple[Exception, Slot]] = {}  # by the error's id
         # Nothing is written until the code has matched the journal, so it can still be restored.
-        self._unwritten: dict[str, bytes] | None = {} if self.records else None
+        self._unwritten: dict[str, bytes] | None = {} if self.records or self.timings else None
 
     def watch(self, tasks: Tasks) -> None:
         if isinstance(self.identities, format2.Positions):
@@ -85,6 +95,12 @@ class History:
             **ending,
         )
 
+    def note_timing(self, timing: Timing) -> None:
+        if not self._host.job.is_cancelled:  # a retry would go on from before the clean-up
+            self.catch_up()
+            self.timings[name := f"timer:{timing.place[1]}"] = timing
+            self._host.note(name, encode_record(timing))
+
     def amend(self, slot: Slot, **changes: Any) -> None:
         self._write(slot, replace(slot.record, **changes))
 
@@ -118,8 +134,14 @@ class History:
             name: record
             for name, record in records.items()
             if (record.error or record.is_cancelled) and (record.ended or ()) >= since
-            if record.is_settled and (record.value or name not in followed)
+            if record.is_settled and name not in followed
         }
+
+    def forget_last_timers(self) -> None:
+        """A timeout that has ended a run must not end the next one at once."""
+        since = max((record.began for record in self.records.values()), default=())
+        for name in (name for name, timing in self.timings.items() if timing.place > since):
+            self._host.note(name, b"")
 
     def rewrite(self, name: str, record: Record) -> None:
         self._host.note(name, encode_record(record))

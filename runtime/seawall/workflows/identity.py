@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from enum import Enum
 from functools import partial
 from hashlib import sha256
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
 import msgspec
 
@@ -80,11 +83,13 @@ def name_of(function: Any) -> str:
     return name.rpartition("<locals>.")[2]
 
 
-def text_of(function: Any) -> list[object]:
+def text_of(
+    function: Any, simple: Any = str | int | float | UUID | PurePath | Enum
+) -> list[object]:
     """A lambda has no name or arguments, but for the words and the simple values in it."""
     code = function.__code__
     constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
-    values = [each for each in _variables(function) if isinstance(each, str | int | float)]
+    values = [each for each in _variables(function) if isinstance(each, simple)]
     return [code.co_names, code.co_freevars, constants, values]
 
 
@@ -131,5 +136,5 @@ def _arguments(function: Any, args: tuple[object, ...], kwargs: dict[str, Any]) 
     named = {f"argument {number}": each for number, each in enumerate(args, 1)}
     named |= {f"argument {name!r}": kwargs[name] for name in sorted(kwargs)}
     if getattr(function, "__name__", "") == "<lambda>" and hasattr(function, "__code__"):
-        named["lambda"] = text_of(function)
+        named["text or variable in the lambda"] = text_of(function)
     return named

@@ -1,7 +1,8 @@
 """What a workflow's journal holds.
 
 A step is stored as `flow:N`, when it begins and again when it ends. Whatever it records on the way,
-such as an agent's turns, has that and a colon in front. `patch:NAME` is a patch that the job has.
+such as an agent's turns, has that and a colon in front. `patch:NAME` is a patch that the job has,
+and `timer:N` tells of the loop's own timers.
 """
 
 from collections import defaultdict
@@ -18,7 +19,7 @@ from seawall_machines.failures.errors import ValidationError
 from seawall_machines.jobs.matching import Ask
 from seawall_machines.jobs.timeline import Event, Place
 
-from ..agents.journal import Journal
+from ..agents.journal import Journal, decoded
 from ..apis.conversation import Delta, Reply
 from ..apis.embeddings.vectors import Embeddings
 
@@ -37,7 +38,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     ended_at: float = 0.0
     value: Raw = NOTHING
     error: Raw = NOTHING
-    is_cancelled: bool = False  # by the workflow's own code; with a value, just too late
+    is_cancelled: bool = False  # by the workflow's own code
     # Its error or cancellation ended a run, so it runs again unless the workflow had acted on it.
     is_reopened: bool = False
     is_spare: bool = False  # reopened, and with no effect so far, so no run need reach it
@@ -62,8 +63,23 @@ class Record(Struct, frozen=True, omit_defaults=True):
         return Record(*kept, until=self.until, topic=self.topic, captured=self.captured)
 
     def reopened(self, has_parts: bool) -> "Record":
-        is_spare = not (self.value or self.has_effect or has_parts)
-        return replace(self, is_cancelled=False, is_reopened=not self.value, is_spare=is_spare)
+        is_spare = not (self.has_effect or has_parts)
+        return replace(self, is_cancelled=False, is_reopened=True, is_spare=is_spare)
+
+
+class TimerMark(Struct, frozen=True, array_like=True):
+    """What one of the loop's own timers is known by."""
+
+    after: str  # the name of the step before it
+    seconds: float
+
+
+class Timing(Struct, frozen=True, omit_defaults=True):
+    """A timer fired, or else the job began to wait while some were set."""
+
+    place: Place
+    fired: TimerMark | None = None
+    ends: list[tuple[TimerMark, float]] = []  # with the time of day at which each is to fire
 
 
 class Streamed(Struct, frozen=True):
@@ -74,7 +90,15 @@ class Streamed(Struct, frozen=True):
     reply: Reply | None  # if it was read to its end
 
 
-def events_of(records: Mapping[str, Record]) -> Iterator[tuple[Place, Event]]:
+def timings_in(steps: Mapping[str, bytes]) -> dict[str, Timing]:
+    names = (name for name in steps if name.startswith("timer:"))
+    return {name: decoded(name, steps[name], Timing) for name in names}
+
+
+def events_of(
+    records: Mapping[str, Record], timings: Mapping[str, Timing]
+) -> Iterator[tuple[Place, Event]]:
+    yield from ((timing.place, ("timer", name)) for name, timing in timings.items())
     for name, record in records.items():
         if not record.is_spare:
             yield record.began, ("begin", name)

@@ -99,6 +99,7 @@ class Run:
                     value, turn = history.pack(None, late), turns.timeline.queue(name)
                     record = replace(record, value=value, ended=turn, is_reopened=False)
             history.rewrite(name, record)
+        history.forget_last_timers()
         raise error
 
     async def _begin_cleanup(self) -> None:
@@ -107,7 +108,8 @@ class Run:
 
         def has_arrived() -> bool:
             event = turns.timeline.next
-            return bool(self._cancel) and (event is None or records[event[1]].ask.is_cleanup)
+            is_cleanup = event and event[1] in records and records[event[1]].ask.is_cleanup
+            return bool(self._cancel and (event is None or is_cleanup))
 
         await turns.serve(has_arrived)
         with anyio.move_on_after(_LAST_STEPS):  # a step may be making what the cleanup removes
@@ -123,6 +125,7 @@ class Run:
             task.cancel()
         await turns.settle()
         turns.is_closed = False
+        turns.stir()
 
     def _kinds(self, names: Iterable[str]) -> list[str]:
         records = (self._history.records[name] for name in names)

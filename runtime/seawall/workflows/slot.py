@@ -1,6 +1,6 @@
 """One step, from when the code asks for it until the code has its outcome."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from seawall_machines.jobs.matching import Ask
@@ -19,9 +19,9 @@ class Slot:
     is_harmless = False  # its record is new, and it has had no effect
     turn: Place | None = None
     has_turn = False
-    is_late = False  # it was cancelled once it had its result
     cancellation: BaseException | None = None  # that it has outlasted
     parts: dict[str, bytes] | None = None  # of an agent's run
+    on_claim: Callable[[str], None] | None = None  # is given the name of its record
     captured: dict[str, str] | None = None
 
     def __init__(self, ask: Ask, given: Any, hidden: Mapping[str, object], task: Any) -> None:

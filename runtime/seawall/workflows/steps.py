@@ -12,9 +12,9 @@ from seawall_machines.failures.errors import ValidationError
 
 from ..agents.journal import decoded
 from . import codec, format2
-from .records import Record, encode_record, parts_of
+from .records import Record, encode_record, parts_of, timings_in
 
-_IN_A_TURN = {"said": "a", "shorten": "b", "turn": "c", "tool": "d"}
+_IN_A_TURN = {"said": "a", "shorten": "b", "turn": "c", "events": "d", "tool": "e"}
 _WHATS = {"said": "message", "shorten": "shortening", "run": "agent", "message": "decision"}
 _KEPT = ("message:", "patch:")  # a decision stands, and so does a patch
 
@@ -49,7 +49,7 @@ class Steps:
         for name in self.records | parts:
             inner = (f"{name}:{part}" for part in parts[name] if part not in ("", "begun"))
             self.names += [*([name] if name in self.records else []), *sorted(inner, key=_place)]
-        others = (name for name in stored if not name.startswith("flow:"))
+        others = (name for name in stored if not name.startswith(("flow:", "timer:")))
         self.names += sorted(others, key=lambda name: (name.startswith(_KEPT), _place(name)))
 
     def __iter__(self) -> Iterator[JobStep]:
@@ -87,6 +87,9 @@ class Steps:
             # A step that is forgotten may be what cancelled it.
             if record.is_cancelled and (record.ended or ()) > min(places):
                 rewind.steps.setdefault(name, encode_record(record.reopened(has_parts=True)))
+        for name, timing in timings_in(self._stored).items() if places else ():
+            if timing.place > min(places):
+                rewind.steps[name] = b""
         return rewind
 
     def _messages(self, name: str) -> list[tuple[str, str]]:
@@ -125,5 +128,7 @@ def _shown(number: int, name: str, record: Record) -> JobStep:
 
 def _place(name: str) -> list[Any]:
     """Numbers count as numbers, and the parts of a turn come in their order."""
-    name = re.sub(r"\b(said|shorten|turn|tool):(\d+)", lambda m: m[2] + _IN_A_TURN[m[1]], name)
+    name = re.sub(
+        r"\b(said|shorten|turn|events|tool):(\d+)", lambda m: m[2] + _IN_A_TURN[m[1]], name
+    )
     return [int(each) if n % 2 else each for n, each in enumerate(re.split(r"(\d{1,9})", name))]

@@ -1,8 +1,8 @@
-"""The tasks and timers of a workflow's own code, which tell whether it can get on by itself.
+"""The tasks of a workflow's own code, which tell whether it can get on by itself, and its timers.
 
-No step is known by its task, so a task that goes unseen costs only a wait. Neither loop says whose
-a task or a timer is, unless it is asked as they start. So a loop's first workflow adds an
-instrument to trio, or wraps asyncio's `create_task`, `call_at` and `call_later`.
+No step is known by its task. Neither loop says whose a task or a timer is, unless it is asked as
+they start. So a loop's first workflow adds an instrument to trio, or wraps asyncio's `create_task`,
+`call_at` and `call_later`.
 """
 
 import asyncio
@@ -16,30 +16,38 @@ import anyio
 import anyio.lowlevel
 
 from ..calls.scope import current_recorder
+from .timers import AsyncioTimer, Timers, TrioTimer
 
 _is_watched: anyio.lowlevel.RunVar[bool] = anyio.lowlevel.RunVar("seawall_watches_tasks", False)
+_with_timers: anyio.lowlevel.RunVar[set[Timers]] = anyio.lowlevel.RunVar("seawall_timers")
 
 
 class Tasks:
     """`on_change` is called as each starts and ends."""
 
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, on_change: Callable[[], None], timers: Timers) -> None:
         self.parents: dict[Any, Any] = {}  # of the live ones
         self.on_change = on_change
         self.on_start: Callable[[Any, Any], None] | None = None  # is given it and its parent
-        self.timers: list[asyncio.TimerHandle] = []
+        self.timers = timers
+        self._bounds: dict[Any, Any] = {}  # the scope in which each of trio's began, or the run did
+        self._scopes = dict[Any, TrioTimer]()
         self.last_to_start: anyio.Event | None = None
         self.is_asyncio = anyio.get_cancelled_exc_class() is asyncio.CancelledError
         self.current = _watch_asyncio() if self.is_asyncio else _watch_trio()
 
     def started(self, task: Any, parent: Any) -> None:
         self.parents[task] = parent
+        if not self.is_asyncio:
+            self._bounds[task] = task._cancel_status._scope
+            self._bounds.setdefault(None, self._bounds[task])
         if self.on_start:
             self.on_start(task, parent)
         self.on_change()
 
     def ended(self, task: Any) -> None:
         self.parents.pop(task, None)
+        self._bounds.pop(task, None)
         self.on_change()
 
     def outside(self, in_steps: Collection[Any]) -> Counter[str]:
@@ -48,15 +56,16 @@ class Tasks:
         others = (task for task in self.parents if task not in in_steps)
         return Counter("parent" if task in parents else "leaf" for task in others)
 
-    def deadlines(self) -> list[float]:
-        """When its own sleeps and timeouts will fire, by the loop's clock."""
-        now = anyio.current_time()
-        if self.is_asyncio:
-            self.timers = [t for t in self.timers if not t.cancelled() and now < t.when() < inf]
-            return [timer.when() for timer in self.timers]
-        # Trio's public way to read this serves only the task that asks.
-        deadlines = {task._cancel_status.effective_deadline() for task in self.parents}
-        return [when for when in deadlines if now < when < inf]
+    def find_timers(self, task: Any) -> None:
+        """Trio tells nobody of a deadline, and has no public way to list a task's scopes."""
+        status = None if self.is_asyncio or task not in self.parents else task._cancel_status
+        while status and status._scope not in (self._bounds[task], self._bounds[None]):
+            timer = self._scopes.get(scope := status._scope)
+            if scope.deadline not in (inf, timer and timer.deadline) and not scope.cancel_called:
+                self._scopes[scope] = timer = TrioTimer(scope, task.context)
+                self.timers.add(timer)
+                _with_timers.get().add(self.timers)
+            status = status._parent
 
     def strays(self) -> list[Any]:
         """Those that asyncio started outside anyio's groups, where nothing else might end them."""
@@ -87,8 +96,8 @@ def _watch_asyncio() -> Callable[[], Any]:
         _is_watched.set(True)
         loop: Any = asyncio.get_running_loop()
         loop.create_task = partial(_create_task, loop.create_task)
-        loop.call_at = partial(_set_timer, loop.call_at)
-        loop.call_later = partial(_set_timer, loop.call_later)
+        loop.call_at = partial(_call_at, loop.call_at)
+        loop.call_later = partial(_call_later, loop.call_later, loop)
     return asyncio.current_task
 
 
@@ -100,11 +109,21 @@ def _create_task(create: Any, *arguments: Any, **options: Any) -> Any:
     return task
 
 
-def _set_timer(call: Any, *arguments: Any, **options: Any) -> Any:
-    handle = call(*arguments, **options)
-    if (tasks := _tasks_here()) and hasattr(handle, "when"):  # uvloop's has none if it is due
-        tasks.timers.append(handle)
-    return handle
+def _call_at(call_at: Any, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
+    if not (tasks := _tasks_here()) or isinstance(callback, AsyncioTimer) or when == inf:
+        return call_at(when, callback, *args, context=context)
+    timer = AsyncioTimer(tasks.timers, when, (callback, *args), context)
+    timer.handle = call_at(when, timer, context=context)
+    tasks.timers.add(timer)
+    return timer.handle
+
+
+def _call_later(
+    call_later: Any, loop: Any, delay: float, callback: Any, *args: Any, context: Any = None
+) -> Any:
+    if not _tasks_here() or isinstance(callback, AsyncioTimer) or delay == inf:
+        return call_later(delay, callback, *args, context=context)
+    return loop.call_at(loop.time() + delay, callback, *args, context=context)
 
 
 def _watch_trio() -> Callable[[], Any]:
@@ -112,13 +131,14 @@ def _watch_trio() -> Callable[[], Any]:
 
     if not _is_watched.get():
         _is_watched.set(True)
-        trio.lowlevel.add_instrument(_Instrument(trio.lowlevel.current_task))  # type: ignore[arg-type]
+        _with_timers.set(runs := set[Timers]())
+        trio.lowlevel.add_instrument(_Instrument(trio, runs))  # type: ignore[arg-type]
     return trio.lowlevel.current_task
 
 
 class _Instrument:
-    def __init__(self, current_task: Callable[[], Any]) -> None:
-        self._current_task = current_task
+    def __init__(self, trio: Any, with_timers: set[Timers]) -> None:
+        self._trio, self._with_timers = trio, with_timers
         self._owners: dict[Any, Tasks] = {}
 
     def task_spawned(self, task: Any) -> None:
@@ -126,7 +146,19 @@ class _Instrument:
             self._owners[task] = tasks
             elder, tasks.last_to_start = tasks.last_to_start, anyio.Event()
             task.coro = _in_order(task.coro, elder, tasks.last_to_start, tasks)
-            tasks.started(task, self._current_task())
+            tasks.started(task, self._trio.lowlevel.current_task())
+
+    def after_io_wait(self, timeout: float) -> None:
+        """Trio's next move is to cancel the scopes whose time has come."""
+        for timers in [*self._with_timers]:
+            if timers.is_over:
+                self._with_timers.remove(timers)
+            else:
+                timers.hold_near(self._trio.current_time())
+
+    def after_task_step(self, task: Any) -> None:
+        if tasks := getattr(task.context.get(current_recorder), "tasks", None):
+            tasks.find_timers(task)
 
     def task_exited(self, task: Any) -> None:
         if tasks := self._owners.pop(task, None):

@@ -22,31 +22,40 @@ from seawall_machines.jobs.job import Wait
 from seawall_machines.jobs.matching import Matcher, difference
 from seawall_machines.jobs.timeline import Timeline
 
-from .records import Record, changed, events_of
+from .records import Record, Timing, changed, events_of
 from .slot import Slot
 from .tasks import Tasks
+from .timers import Timers
 
 _BRIEF = 0.1  # seconds; a shorter wait costs less than giving up the worker and replaying
 _PATIENCE = {"parent": 1.0, "leaf": 10.0}  # with a task that is outside any step
+_BUSY = 60.0  # with a replay whose tasks come and go, and which gets no further
 _SETTLE = 6  # quiet passes of the loop, for a task that was woken or cancelled to show it
-_SAME_TIME = 0.25  # between a timer and the cancellation that it caused
+_SOON = 10.0  # a timer of the loop's that is due in this time keeps the worker
 _RUN = 256  # turns in a row, before a lone task lets the loop breathe
 
 
 class Turns:
-    def __init__(self, records: Mapping[str, Record], now: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        records: Mapping[str, Record],
+        timings: Mapping[str, Timing],
+        now: Callable[[], float],
+        note: Callable[[Timing], None],
+    ) -> None:
         self.matcher = Matcher({name: record.ask for name, record in records.items()})
-        self.timeline = Timeline(events_of(records))
-        self.tasks = Tasks(self.stir)
+        self.timeline = Timeline(events_of(records, timings))
+        self.timers = Timers(self.timeline.is_replaying, self._wake)
+        self.tasks = Tasks(self.stir, self.timers)
         self.working = 0
         self.is_closed = False  # no step may start
         self.is_over = False
         self.is_in_order = True
         # If an outcome ends the run, no step must have begun in the place that it left at a lock.
         self._is_unsettled = False
-        self._has_failed_again = False
+        self._is_impatient = False  # the replay has been stuck before, and has gone on
         self.unmatched: dict[Slot, anyio.Event] = {}
-        self._records, self._now = records, now
+        self._records, self._timings, self._now, self._note = records, timings, now, note
         self._held: dict[Slot, anyio.Event] = {}  # in flight when an earlier run ended
         self._ready: dict[str, anyio.Event] = {}  # for their turns, by name
         self._blocked: dict[anyio.Event, Any] = {}  # the task that awaits each
@@ -54,20 +63,18 @@ class Turns:
         self._waits: dict[anyio.Event, Sequence[Wait]] = {}
         self._listeners: dict[str, dict[anyio.Event, None]] = defaultdict(dict)  # by topic
         self._alarms: list[tuple[float, int, anyio.Event]] = []
+        self._is_lively = False  # a task or a step has done something since the last look
         self._stirs, self._turns, self._serial = 0, 0, count()
         self._stirred = anyio.Event()
-        self._moved_at = anyio.current_time()
+        self._moved_at = self._lively_at = anyio.current_time()
         self._first_at = min((r.began_at for r in records.values()), default=0.0)
-        self._ahead = self._first_at - self._moved_at  # the record's time, less the loop's
-        self._cancels = {
-            n: r.ended_at for n, r in records.items() if r.is_cancelled and r.is_settled
-        }
 
     # For the steps.
 
     def stir(self) -> None:
         self._stirs += 1
-        if self._blocked or self.is_closed:
+        self._is_lively = True
+        if self._blocked or self.is_closed or self.timers.is_replaying:
             self._stirred.set()
 
     async def place(self, slot: Slot) -> None:
@@ -85,7 +92,7 @@ class Turns:
     async def turn(self, slot: Slot, is_sure: bool) -> None:
         """Wait for its outcome's turn. A step that is sure of its outcome outlasts a cancel."""
         self._turns += 1
-        is_next = self.timeline.next == ("outcome", slot.name) and not self._cancels
+        is_next = self.timeline.next == ("outcome", slot.name)
         is_alone = len(self.tasks.parents) == 1 and self._turns % _RUN
         if not ((is_next and is_alone) or self.is_over):
             self._ready[slot.name] = event = anyio.Event()
@@ -120,16 +127,6 @@ class Turns:
             finally:
                 self._shields.remove(scope)
         slot.cancellation = cancelled or slot.cancellation
-        slot.is_late |= bool(cancelled) or anyio.current_effective_deadline() == -inf
-
-    async def until_cancelled(self, slot: Slot) -> None:
-        """As it was before. It returns only if it also had a result."""
-        try:
-            await self.block(anyio.Event())
-        except anyio.get_cancelled_exc_class() as error:
-            if self.is_over or not slot.record.value:
-                raise
-            slot.cancellation = error
 
     def set_working(self, slot: Slot, is_working: bool) -> None:
         self.working += is_working - slot.is_working
@@ -151,9 +148,7 @@ class Turns:
         """The workflow has its outcome, or has cancelled it."""
         ended = slot.record.ended if slot.has_turn else None
         if slot.is_replayed:
-            self._cancels.pop(slot.name, None)
             self._moved_at = anyio.current_time()
-            self._ahead = max(self._ahead, slot.record.ended_at - self._moved_at)
             self.timeline.passed(("cancel", slot.name))
         self.timeline.passed(("outcome", slot.name), ended)
         self._is_unsettled = len(self.tasks.parents) > 1
@@ -184,6 +179,7 @@ class Turns:
 
     def end(self) -> None:
         self.is_over = True
+        self.timers.end()
         for scope in self._shields:
             scope.cancel()
         for event in self._blocked:
@@ -202,25 +198,25 @@ class Turns:
             self._is_unsettled = False
             if has_arrived():
                 return []
-            alarm, pace = self._ring(), self._advance()
-            if not pace:
+            alarm = self._ring()
+            if self._advance():
                 await anyio.lowlevel.checkpoint()
                 continue
-            hold, patience = min(pace, self._hold(alarm)), 0.0
-            if not (hold or (self._has_failed_again and self._failed())):
-                outside = self.tasks.outside({*self._blocked.values()})
-                patience = max((_PATIENCE[each] for each in outside), default=0.0)
-            with anyio.move_on_after(min(hold or patience, alarm)):
+            now = anyio.current_time()
+            limit, news = self._patience(alarm), min(alarm, self.timers.next_at() - now)
+            with anyio.move_on_after(min(limit, news)):
                 await stirred.wait()
-            if hold or alarm <= patience:
+            if news <= limit:
                 continue
             for _ in range(_SETTLE):  # a cancellation may be on its way
                 if not stirred.is_set():
                     await anyio.lowlevel.checkpoint()
-            if stirred.is_set() or self._hold(alarm):
+            if stirred.is_set() or any(event.is_set() for event in self._blocked):
+                continue
+            if self._patience(self._ring()) == inf:  # something is now due soon
                 continue
             if not self.timeline.is_replaying:
-                return [wait for waits in self._waits.values() for wait in waits]
+                return [wait for waits in self._waits.values() for wait in waits] + self._timeouts()
             if not self._unstick():
                 return []
 
@@ -256,6 +252,8 @@ class Turns:
         self._moved_at = anyio.current_time()
         self.timeline.passed(("begin", name))
         self.stir()
+        if slot.on_claim:
+            slot.on_claim(name)
         if event := self.unmatched.pop(slot, None):
             event.set()
 
@@ -268,22 +266,65 @@ class Turns:
             heapq.heappop(self._alarms)[2].set()
         return inf
 
-    def _advance(self) -> float:
-        """Let a step go on and give 0, or else give the seconds for which none may."""
+    def _wake(self) -> None:
+        self._stirs += 1
+        self._stirred.set()
+
+    def _advance(self) -> bool:
+        """Let one thing happen, if any may."""
+        is_replaying = self.timeline.is_replaying
+        if not (is_replaying or self.is_closed):
+            if self.timers.is_replaying:
+                self.timers.release(self._now())
+            if self._fire_due():
+                return True
         if self.unmatched and self._rematch(self.timeline.due_to_begin()):
-            return 0
+            return True
         if (self._held or self.unmatched) and not self._is_holding():
             for event in (*self._held.values(), *self.unmatched.values()):
                 event.set()
-            return 0
+            return True
         kind, name = self.timeline.next or ("", "")
-        if not self.is_in_order and self.timeline.is_replaying and self._ready:
+        if kind == "timer" and self._replay_timers(timing := self._timings[name]):
+            self.timeline.passed((kind, name))
+            self._moved_at = anyio.current_time()
+            return True
+        if not self.is_in_order and is_replaying and self._ready:
             kind, name = "outcome", min(self._ready, key=lambda n: self._records[n].ended or ())
         if kind == "outcome" and name in self._ready:
-            if (lag := self._lag(name)) <= 0:
-                self._ready[name].set()
-            return max(lag, 0)
-        return inf
+            self._ready[name].set()
+            return True
+        if kind == "timer" and timing.fired and any(self.timers.after(timing.fired.after)):
+            return False  # its time is random, or has been changed, so it is sat out
+        return is_replaying and not self.working and self._fire_due()
+
+    def _fire_due(self) -> bool:
+        if timer := self.timers.due():
+            if not self.timeline.is_replaying:
+                self._note(Timing(self.timeline.now(), timer.mark))
+                self._is_unsettled = True
+            self.timers.fire(timer)
+            self._wake()
+        return bool(timer)
+
+    def _replay_timers(self, timing: Timing) -> bool:
+        if mark := timing.fired:
+            if timer := self.timers.like(mark) or self.timers.due(mark.after):
+                self.timers.fire(timer)
+            return bool(timer)
+        for mark, until in timing.ends:
+            others = [timer for timer in self.timers.after(mark.after) if timer.until is None]
+            if timer := min(others, key=lambda t: abs(t.mark.seconds - mark.seconds), default=None):
+                timer.until = until
+        return True
+
+    def _timeouts(self) -> list[Wait]:
+        """The job is about to wait, so its timers go on by the time of day."""
+        offset, timers = self._now() - anyio.current_time(), [*self.timers]
+        if ends := [(timer.mark, timer.when + offset) for timer in timers if timer.until is None]:
+            self._note(Timing(self.timeline.now(), ends=ends))
+        until = min((timer.until or timer.when + offset for timer in timers), default=None)
+        return [Wait("sleep", until=until)] if timers else []
 
     def _rematch(self, among: set[str]) -> bool:
         """Place the steps that a deploy has moved or edited."""
@@ -297,38 +338,36 @@ class Turns:
                 self._give(slot, name)
         return len(self.unmatched) < before
 
-    def _lag(self, name: str) -> float:
-        """While a timeout runs that is to fire again, outcomes come at their first pace.
-
-        Otherwise they would start other timeouts early, and those would fire before it.
-        """
-        at = self._records[name].ended_at
-        if not self._cancels or (lag := at - self._ahead - anyio.current_time()) < 1e-3:
-            return 0
-        deadlines = self.tasks.deadlines()
-        if min(deadlines, default=0) <= at - self._ahead:  # so a crash has stretched the record
-            return 0
-        fires = {round((when + self._ahead) / _SAME_TIME) for when in deadlines}
-        cancels = {round(each / _SAME_TIME) for each in self._cancels.values()}
-        return lag if any(each + near in fires for each in cancels for near in (-1, 0, 1)) else 0
-
-    def _hold(self, alarm: float) -> float:
-        """For how long the workflow is sure to be getting on, unless something happens first."""
-        is_replaying = self.timeline.is_replaying
-        if self.working or not (self._blocked if is_replaying else self._waits):
-            return inf
-        if alarm <= _BRIEF or any(event.is_set() for event in self._blocked):
-            return _BRIEF
-        if any(waits[0].kind == "approval" for waits in self._waits.values()):
-            return 0  # nobody could decide, as only a waiting job lists its calls
-        now, deadlines = anyio.current_time(), self.tasks.deadlines()
-        until = min(deadlines, default=now)
+    def _patience(self, alarm: float) -> float:
+        """The seconds after which, if nothing has happened, the workflow can get no further."""
+        is_replaying, now = self.timeline.is_replaying, anyio.current_time()
         kind, name = self.timeline.next or ("", "")
-        if is_replaying and kind == "begin":  # it needs no longer than it did the first time
+        if self.working or not (self._blocked if is_replaying else self._waits) or alarm <= _BRIEF:
+            return inf
+        if is_replaying and self._is_impatient and (self._failed() or self._is_spent(kind, name)):
+            return 0
+        outside = self.tasks.outside({*self._blocked.values()})
+        patience = max((_PATIENCE[each] for each in outside), default=0.0)
+        timer = self.timers.next_at() - now
+        if not is_replaying:  # only a waiting job lists the calls that need a decision
+            is_asking = any(waits[0].kind == "approval" for waits in self._waits.values())
+            return inf if timer <= _SOON and not is_asking else patience
+        if timer < inf and kind == "begin":  # it needs no longer than it did the first time
             before = self._records.get((record := self._records[name]).ask.after)
-            needed = record.began_at - ((before and before.ended_at) or self._first_at)
-            until = min(until, self._moved_at + needed + _SAME_TIME)
-        return until - now + 1e-3 if until > now else 0
+            since = (before and before.ended_at) or self._first_at
+            patience += record.began_at - since if record.format > 2 else inf  # which has no times
+        elif timer < inf and kind == "timer" and (fired := self._timings[name].fired):
+            patience += 2 * fired.seconds
+        elif timer < inf and kind == "cancel":
+            return inf
+        if self._is_lively:
+            self._is_lively, self._lively_at = False, min(now, self._moved_at + _BUSY)
+        return max(0.0, max(self._moved_at, self._lively_at) + patience - now)
+
+    def _is_spent(self, kind: str, name: str) -> bool:
+        """Whether that is the firing of a timer which the code no longer sets."""
+        fired = self._timings[name].fired if kind == "timer" else None
+        return fired is not None and not any(self.timers.after(fired.after))
 
     def _failed(self) -> Slot | None:
         failed = (slot for slot in self._held if slot.record.error)
@@ -336,8 +375,13 @@ class Turns:
 
     def _unstick(self) -> bool:
         """Whether a replay that is stuck has another way on. None of them starts an effect."""
+        self._moved_at = anyio.current_time()
+        if (event := self.timeline.next) and event[0] == "timer":
+            self.timeline.passed(event)
+            self._is_impatient = True
+            return True
         if slot := self._failed():  # later steps may have acted on its error
-            slot.is_replayed = slot.has_turn = self._has_failed_again = True
+            slot.is_replayed = slot.has_turn = self._is_impatient = True
             self._held[slot].set()
             return True
         was_in_order, self.is_in_order = self.is_in_order, False

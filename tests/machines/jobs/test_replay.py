@@ -44,7 +44,9 @@ def test_an_edit_is_found_out_if_the_old_call_comes_after_all():
 def test_a_difference_names_the_nearest_step_and_what_differs():
     assert difference(step(7), []) == "does not reach it"
     assert difference(step(7), [call("a")]) == "asks for 'generate'"
-    assert difference(step(7), [call("a"), step(8)]) == "asks for it with another argument 1"
+    assert (
+        difference(step(7), [call("a"), step(8)]) == "asks for it with a change in its argument 1"
+    )
     assert "the key 'b', and not 'a'" in difference(step(7, key="a"), [step(7, key="b")])
 
 

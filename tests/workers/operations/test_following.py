@@ -101,7 +101,8 @@ async def test_a_workflows_steps_are_followed_and_shown(store, tmp_path):
         working(runtime, queue, {"f": seawall.Workflow(flow)}),
     ):
         await reaches(queue, await queue.submit("Hi", agent="f", id="j"), "waiting")
-        assert 'charge gave {"paid": 7}\nwaits for message' in await jobs("show", "j")
+        shown = await jobs("show", "j")
+        assert 'charge gave {"paid": 7}\n' in shown and "unfinished\nwaits for message" in shown
         assert await jobs("send", "j", "yes") == "sent\n"
         events = [each async for each in queue.follow("j")]
     first, second = (each.data["what"] for each in events if each.type == "step")

@@ -182,7 +182,7 @@ class _Durable(Agent[Any]):
         if not (flow := recorder()):
             return tools
         if not (recording := _recordings.get(run_context)) or recording.recorder is not flow:
-            recording = _recordings[run_context] = Recording(flow)
+            recording = _recordings[run_context] = Recording(flow, run_context.context)
         if isinstance(self, SandboxAgent):
             await recording.refuse(f"{self.name!r} has a sandbox, which a replay cannot restore")
         if not _has_runner():

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from pydantic_ai import RunContext
@@ -14,6 +15,10 @@ from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestPar
 from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.toolsets import AbstractToolset, WrapperToolset
 
+from ...agents.lookalikes import current_step_key
+from ...calls.scope import current_scope
+from ..codec import digest
+from ..identity import last_step
 from .recording import Recording, mix_in, recorder
 
 T = TypeVar("T")
@@ -31,14 +36,33 @@ class _Durable(AbstractAgent[Any, Any]):
         others = options.get("capabilities") or ()
         # A wrapper around a durable agent may be durable too.
         if (flow := recorder()) and not any(isinstance(each, _Steps) for each in others):
-            options["capabilities"] = [*others, _Steps(Recording(flow))]
+            # A transcript may be a step's argument, so its ids and times are the same on a replay.
+            job = (scope := current_scope.get()) and scope.tags.get("job")
+            run_id = digest([job, last_step.get(), current_step_key.get(), args[:1]], [])
+            steps = _Steps(Recording(flow, options.get("deps")), run_id)
+            options["capabilities"] = [*others, steps]
         return super().iter(*args, **options)
 
 
 @dataclass
 class _Steps(AbstractCapability[Any]):
     recording: Recording
+    run_id: str
     calls: dict[str | None, ToolCallPart] = field(default_factory=dict)
+
+    def get_default_run_id(self) -> str:
+        return self.run_id
+
+    def get_default_conversation_id(self, run_id: str) -> str:
+        return run_id
+
+    async def after_model_request(self, ctx: RunContext[Any], **given: Any) -> Any:
+        _stamp(ctx, given["response"])
+        return given["response"]
+
+    async def after_run(self, ctx: RunContext[Any], **given: Any) -> Any:
+        _stamp(ctx, given["result"].response)
+        return given["result"]
 
     def get_ordering(self) -> CapabilityOrdering:
         """Other capabilities keep state, so they must see the replayed steps too."""
@@ -121,6 +145,14 @@ class _Toolset(WrapperToolset[Any]):
         # The model's own arguments, since validation may add a default such as a new UUID.
         arguments = _arguments(call) if (call := self.calls.get(ctx.tool_call_id)) else tool_args
         return await self.recording.tool(name, ctx.tool_call_id, arguments, run, uses_thread)
+
+
+def _stamp(ctx: RunContext[Any], response: ModelResponse) -> None:
+    """The run's latest requests take the time of this recorded answer."""
+    for message in takewhile(lambda each: each.kind == "request", reversed(ctx.messages)):
+        for each in (message, *message.parts) if message.run_id == ctx.run_id else ():
+            if getattr(each, "timestamp", None):
+                vars(each)["timestamp"] = response.timestamp
 
 
 def _arguments(call: ToolCallPart) -> dict[str, Any]:

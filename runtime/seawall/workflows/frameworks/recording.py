@@ -11,6 +11,7 @@ from seawall_machines.failures.errors import ValidationError
 
 from ...agents.lookalikes import step_key
 from ...agents.nesting import current_step
+from ...agents.tools.functions import scalar
 from ...calls.scope import current_recorder
 from ..api import run_step
 from ..flow import Flow
@@ -28,7 +29,8 @@ def recorder() -> Flow | Inner | None:
 class Recording:
     """Its steps are keyed by the answer that led to them, as servers may reuse call ids."""
 
-    def __init__(self, recorder: Flow | Inner) -> None:
+    def __init__(self, recorder: Flow | Inner, context: object) -> None:
+        self._context = context  # which may be all that tells one customer's run from another's
         self._recorder = ref(recorder)  # whose errors' frames would keep a weak key alive
         self.answer = ""  # the name of the latest one's step
 
@@ -40,13 +42,15 @@ class Recording:
         self, model: str, messages: list[Any], wording: object, make: Callable[[], Awaitable[T]]
     ) -> T:
         result: T
+        hidden = {} if self.answer else {"(context)": self._context}
+        messages = [*messages[:-1], [messages[-1:], scalar(hidden.get("(context)"))]]
         with step_key(self.answer or "first"):
             if isinstance(self.recorder, Flow):
                 body = {"messages": messages, "wording": wording}
-                result = await self.recorder.call("generate", (model, body, None), make)
+                result = await self.recorder.call("generate", (model, body, None), make, hidden)
             else:  # which matches no edits, so it is not told the wording
                 given = model, {"messages": messages[-1:]}, None
-                result = await self.recorder.perform("generate", given, make, True)
+                result = await self.recorder.perform("generate", given, make, True, hidden)
         self.answer = last_step.get()
         return result
 

@@ -1,0 +1,167 @@
+"""The sleeps and timeouts that a workflow sets with its loop's own functions.
+
+When one fires is part of how a race ends. So none fires by itself: each takes a turn, which is
+recorded. A replay fires it in that turn, with no wait.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextvars import Context, copy_context
+from itertools import count
+from math import inf, isclose
+from typing import Any
+
+import anyio
+
+from .identity import last_step
+from .records import TimerMark
+
+_NEAR = 0.05  # seconds, in which trio is sure to come round its loop
+
+
+class Timer:
+    until: float | None = None  # by the job's clock, once it has outlasted a run
+    has_fired = False
+
+    def __init__(self, when: float, context: Context) -> None:
+        self.when = when  # by the loop's clock
+        self.mark = TimerMark(context.get(last_step, ""), round(when - anyio.current_time(), 3))
+
+    @property
+    def is_set(self) -> bool:
+        raise NotImplementedError
+
+    def fire(self) -> None:
+        raise NotImplementedError
+
+    def hold(self, is_held: bool) -> None:
+        """Keep it from firing by itself, as its time is near."""
+
+
+class AsyncioTimer(Timer):
+    """It takes the place of the callback, so it never fires by itself."""
+
+    handle: Any
+
+    def __init__(self, timers: "Timers", when: float, call: tuple[Any, ...], context: Any) -> None:
+        super().__init__(when, own := copy_context())
+        self._timers, self._call, self._context = timers, call, context or own
+
+    def __call__(self) -> None:
+        self._timers.ring(self)
+
+    @property
+    def is_set(self) -> bool:
+        return not (self.has_fired or self.handle.cancelled())
+
+    def fire(self) -> None:
+        self.handle.cancel()
+        scope = getattr(self._call[0], "__self__", None)
+        if isinstance(scope, anyio.CancelScope):  # which would look at the clock again
+            scope.deadline = min(scope.deadline, anyio.current_time())
+        else:
+            self._context.copy().run(*self._call)
+
+
+class TrioTimer(Timer):
+    def __init__(self, scope: Any, context: Context) -> None:
+        super().__init__(scope.deadline, context)
+        self._scope, self.deadline = scope, scope.deadline
+
+    @property
+    def is_set(self) -> bool:
+        is_open = self._scope._cancel_status is not None  # trio has no public way to tell
+        return is_open and not self.has_fired and self._scope.deadline == self.deadline
+
+    def fire(self) -> None:
+        self._scope.deadline = self.deadline = min(self.when, anyio.current_time())
+
+    def hold(self, is_held: bool) -> None:
+        self._scope.deadline = self.deadline = inf if is_held else self.when
+
+
+class Timers:
+    """`on_change` is called when one is near or due, or is set during the replay."""
+
+    def __init__(self, is_replaying: bool, on_change: Callable[[], None]) -> None:
+        self.is_replaying, self._on_change = is_replaying, on_change
+        self.is_over = False
+        self._by_step: dict[str, dict[Timer, None]] = defaultdict(dict)
+        self._later: list[tuple[float, int, Timer]] = []
+        self._free: list[tuple[float, int, Timer]] = []  # trio's, until they are held
+        self._due: dict[Timer, None] = {}
+        self._serial = count()
+
+    def __iter__(self) -> Iterator[Timer]:
+        return (timer for after in [*self._by_step] for timer in self.after(after))
+
+    def add(self, timer: Timer) -> None:
+        self._by_step[timer.mark.after][timer] = None
+        heapq.heappush(self._later, entry := (timer.when, next(self._serial), timer))
+        if isinstance(timer, TrioTimer):
+            heapq.heappush(self._free, entry)
+        if self.is_replaying:
+            self._on_change()
+
+    def hold_near(self, now: float) -> None:
+        """Only then, so that the code sees the deadline that it set."""
+        while self._free and self._free[0][0] <= now + _NEAR:
+            if (timer := heapq.heappop(self._free)[2]).is_set:
+                timer.hold(True)
+                self._on_change()
+
+    def ring(self, timer: Timer) -> None:
+        if self.is_over:
+            return self.fire(timer)
+        self._due[timer] = None
+        self._on_change()
+
+    def after(self, step: str) -> Iterator[Timer]:
+        """Those that were set after that step and still are, the oldest first."""
+        timers = self._by_step[step]
+        while timers and not next(iter(timers)).is_set:
+            del timers[next(iter(timers))]
+        return (timer for timer in timers if timer.is_set)
+
+    def like(self, mark: TimerMark) -> Timer | None:
+        def fits(timer: Timer) -> bool:
+            return isclose(timer.mark.seconds, mark.seconds, rel_tol=0.02, abs_tol=0.002)
+
+        return next(filter(fits, self.after(mark.after)), None)
+
+    def due(self, after: str | None = None) -> Timer | None:
+        """The first whose time has come."""
+        self.next_at()
+        while self._due and not next(iter(self._due)).is_set:
+            del self._due[next(iter(self._due))]
+        return next((t for t in self._due if t.is_set and after in (None, t.mark.after)), None)
+
+    def next_at(self) -> float:
+        """When the next will be due."""
+        while self._later:
+            when, _, timer = self._later[0]
+            if timer.is_set and when > anyio.current_time():
+                return when
+            self._due[heapq.heappop(self._later)[2]] = None
+        return inf
+
+    def fire(self, timer: Timer) -> None:
+        timer.has_fired = True
+        timer.fire()
+
+    def release(self, now: float) -> None:
+        """The replay is over. Those that have outlasted a run have only their rest to go."""
+        self.is_replaying = False
+        for timer in [*self]:
+            if timer.until is not None:
+                timer.when = anyio.current_time() + timer.until - now
+                heapq.heappush(self._later, (timer.when, next(self._serial), timer))
+
+    def end(self) -> None:
+        """The run's code may sleep as it unwinds."""
+        self.is_over = True
+        for timer in [*self]:
+            timer.hold(False)
+        while timer_due := self.due():
+            self.fire(timer_due)

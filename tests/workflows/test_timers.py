@@ -1,0 +1,162 @@
+"""The loop's own sleeps and timeouts, in virtual time."""
+
+import asyncio
+import random
+from contextlib import suppress
+
+import anyio
+import pytest
+
+import seawall
+from seawall import receive, step
+from seawall.lab.harness.virtual import run_virtually
+from tests.workers.support import tool_turns
+from tests.workflows.support import effects, trial
+
+both_loops = pytest.mark.parametrize("on", ["trio", "asyncio"])
+
+
+def live(on, flow, script=lambda b: b.reply(None), respond=None):
+    async def main():
+        async with trial(flow, respond) as b:
+            flow.runtime = b.runtime
+            with anyio.fail_after(3600):
+                return await script(b)
+
+    return run_virtually(main, on, 0)
+
+
+async def quote():
+    await anyio.sleep(20)
+    return "quote"
+
+
+@pytest.mark.parametrize("how", ["shield", "wait"])
+def test_a_timeout_that_cancelled_no_step_fires_again_with_no_wait(how):
+    choices = []
+
+    async def flow(job):
+        task, began = asyncio.create_task(step(quote)), anyio.current_time()
+        with suppress(TimeoutError):
+            if how == "shield":
+                await asyncio.wait_for(asyncio.shield(task), 15)
+            else:
+                await asyncio.wait([task], timeout=15)
+        choices.append((task.done(), round(anyio.current_time() - began)))
+        await task
+        await receive()
+
+    live("asyncio", flow)
+    assert choices == [(False, 15), (False, 0)]
+
+
+@both_loops
+def test_a_sleep_of_random_length_keeps_its_place(on):
+    rng, runs = random.Random(1), []
+
+    async def flow(job):
+        runs.append(order := [])
+
+        async def one(name):
+            await step(str, name)
+            await anyio.sleep(rng.random())
+            order.append(name)
+
+        async with anyio.create_task_group() as tasks:
+            for name in "abcdef":
+                tasks.start_soon(one, name)
+        await receive()
+
+    live(on, flow)
+    assert runs[0] == runs[1] != [*"abcdef"]
+
+
+@both_loops
+def test_a_deploy_may_take_a_sleep_out_and_no_timeout_fires_in_its_place(on):
+    (done, do), runs = effects(), []
+
+    async def flow(job):
+        runs.append(job)
+        with anyio.fail_after(600):
+            if len(runs) == 1:
+                await anyio.sleep(1)
+            await step(do, "once")
+        return await receive()
+
+    assert live(on, flow, lambda b: b.reply("end")) == "end" and done == ["once"]
+
+
+@both_loops
+def test_a_timeout_that_failed_the_job_does_not_fail_its_next_run(on):
+    tries = []
+
+    async def slow_once():
+        tries.append(seawall.idempotency_key())
+        await anyio.sleep(9 if len(tries) == 1 else 1)
+
+    async def flow(job):
+        with anyio.fail_after(5):
+            await step(slow_once)
+
+    live(on, flow, lambda b: b.queue.result("j"))
+    assert tries == [tries[0]] * 2
+
+
+@both_loops
+def test_a_long_timeout_counts_through_waits_and_holds_no_worker(on):
+    async def flow(job):
+        heard = []
+        with anyio.move_on_after(86_400):
+            while True:
+                heard.append(await receive())
+        return heard
+
+    async def script(b):
+        for number in range(2):
+            await b.queue.skip(40_000)
+            assert (await b.queue.get("j")).state == "waiting"
+            await b.queue.send("j", number)
+        await b.queue.skip(6_410)
+        return (await b.queue.get("j")).result.output
+
+    assert live(on, flow, script) == [0, 1]
+
+
+@both_loops
+def test_an_approval_that_comes_after_its_timeout_runs_nothing(on):
+    done = []
+
+    async def refund(n: int) -> None:
+        done.append(n)
+
+    async def flow(job):
+        tool = seawall.Tool(refund, "step", needs_approval=True)
+        with anyio.move_on_after(1):
+            await seawall.create_agent(flow.runtime, tools=[tool]).generate("go")
+        return await receive()
+
+    async def script(b):
+        await b.queue.skip()
+        approval, _ = (await b.queue.get("j")).waiting_for
+        b.queue.store.skipped += 4  # with no worker to see it
+        await b.queue.approve("j", approval.topic)
+        return await b.reply("expired")
+
+    assert live(on, flow, script, tool_turns(1)) == "expired" and not done
+
+
+@both_loops
+def test_a_ticking_task_does_not_hide_changed_code(on):
+    names = ["old", "new"]
+
+    async def tick():
+        while True:
+            await anyio.sleep(0.5)
+
+    async def flow(job):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(tick)
+            await step(str, names.pop(0))
+            raise OSError
+
+    assert live(on, flow, lambda b: b.death()).code == "WORKFLOW_CHANGED"
