@@ -103,15 +103,15 @@ def _variables(function: Any) -> Iterator[object]:
 def _traits(what: str, given: Any) -> tuple[dict[str, object], object, object]:
     """Its arguments by name, and then the subject and the wording that a deploy may edit."""
     match what, given:
-        case "generate" | "stream", (model, body, tenant):
+        case "generate" | "stream", (model, body, owner):
             field = "messages" if "messages" in body else "input"
             prompt = body.get(field)
             *earlier, last = prompt if prompt and isinstance(prompt, list | tuple) else [prompt]
-            return {"model": model, "tenant": tenant}, [last], {**body, field: earlier}
+            return {"model": model, "tenant or context": owner}, [last], {**body, field: earlier}
         case "agent", (model, start, tenant, context, params):
             *earlier, last = start.prompt
             wording = [start.agent, earlier, params]
-            return {"model": model, "tenant": tenant}, [last, context], wording
+            return {"model": model, "tenant": tenant, "context": context}, [last], wording
         case "call", (model, operation):
             named = {"model": model, "operation": name_of(operation)}
             return named | _arguments(operation, (), {}), None, None

@@ -43,13 +43,13 @@ class Recording:
     ) -> T:
         result: T
         hidden = {} if self.answer else {"(context)": self._context}
-        messages = [*messages[:-1], [messages[-1:], scalar(hidden.get("(context)"))]]
+        owner = scalar(hidden.get("(context)"))
         with step_key(self.answer or "first"):
             if isinstance(self.recorder, Flow):
                 body = {"messages": messages, "wording": wording}
-                result = await self.recorder.call("generate", (model, body, None), make, hidden)
+                result = await self.recorder.call("generate", (model, body, owner), make, hidden)
             else:  # which matches no edits, so it is not told the wording
-                given = model, {"messages": messages[-1:]}, None
+                given = model, {"messages": messages[-1:]}, owner
                 result = await self.recorder.perform("generate", given, make, True, hidden)
         self.answer = last_step.get()
         return result
