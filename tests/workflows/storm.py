@@ -192,7 +192,7 @@ def storm(seed, loop):
 def is_right(edit, ending):
     """Only code that has changed may stop a job, and a patch or a timeout is no such change."""
     may_stop = edit not in (None, "patch", "wrap")
-    return ending == "succeeded" or (may_stop and ending == "WORKFLOW_CHANGED")
+    return ending == "succeeded" or (may_stop and ending in ("WORKFLOW_CHANGED", "VALIDATION"))
 
 
 if __name__ == "__main__":

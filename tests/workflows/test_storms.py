@@ -21,6 +21,11 @@ def test_many_workflows_with_no_crash(on):
     assert [seed for seed in range(300) if run(seed, on)[1] != "succeeded"] == []
 
 
+@pytest.mark.slow
+def test_a_deploy_that_moves_a_timer():
+    assert run(1079, "asyncio", (32, 37), "wrap")[1] == "succeeded"
+
+
 def forget_outcomes(self, slot, place, value):
     host, self._host = self._host, type("Deaf", (), {"now": float, "finish": print})
     SUCCEED(self, slot, place, value)

@@ -15,7 +15,7 @@ from typing import Any
 import anyio
 
 from .identity import last_step
-from .records import TimerMark
+from .records import TimerMark, Timing
 
 _NEAR = 0.05  # seconds, in which trio is sure to come round its loop
 
@@ -27,6 +27,9 @@ class Timer:
     def __init__(self, when: float, context: Context) -> None:
         self.when = when  # by the loop's clock
         self.mark = TimerMark(context.get(last_step, ""), round(when - anyio.current_time(), 3))
+
+    def lasts(self, seconds: float) -> bool:
+        return isclose(self.mark.seconds, seconds, rel_tol=0.02, abs_tol=0.002)
 
     @property
     def is_set(self) -> bool:
@@ -124,11 +127,24 @@ class Timers:
             del timers[next(iter(timers))]
         return (timer for timer in timers if timer.is_set)
 
-    def like(self, mark: TimerMark) -> Timer | None:
-        def fits(timer: Timer) -> bool:
-            return isclose(timer.mark.seconds, mark.seconds, rel_tol=0.02, abs_tol=0.002)
+    def replay(self, timing: Timing) -> bool:
+        """Do as was recorded, unless that must wait for a timer to be set or to come due."""
+        if mark := timing.fired:
+            like = (timer for timer in self.after(mark.after) if timer.lasts(mark.seconds))
+            if timer := next(like, None) or self.due(mark.after):
+                self.fire(timer)
+            return bool(timer)
+        for mark, until in timing.ends:
+            others = [timer for timer in self.after(mark.after) if timer.until is None]
+            nearest = min(others, key=lambda t: abs(t.mark.seconds - mark.seconds), default=None)
+            if timer := nearest or self.moved(mark):
+                timer.until = until
+        return True
 
-        return next(filter(fits, self.after(mark.after)), None)
+    def moved(self, mark: TimerMark) -> Timer | None:
+        """The only one of that length, which a deploy may have put after another step."""
+        timers = [timer for timer in self if timer.lasts(mark.seconds)]
+        return timers[0] if len(timers) == 1 else None
 
     def due(self, after: str | None = None) -> Timer | None:
         """The first whose time has come."""

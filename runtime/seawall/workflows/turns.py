@@ -6,11 +6,8 @@ has no record never starts while the timeline is replaying.
 """
 
 import asyncio
-import heapq
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from itertools import count
 from math import inf
 from typing import Any
 
@@ -26,6 +23,7 @@ from .records import Record, Timing, changed, events_of
 from .slot import Slot
 from .tasks import Tasks
 from .timers import Timers
+from .waits import Waits
 
 _BRIEF = 0.1  # seconds; a shorter wait costs less than giving up the worker and replaying
 _PATIENCE = {"parent": 1.0, "leaf": 10.0}  # with a task that is outside any step
@@ -60,11 +58,9 @@ class Turns:
         self._ready: dict[str, anyio.Event] = {}  # for their turns, by name
         self._blocked: dict[anyio.Event, Any] = {}  # the task that awaits each
         self._shields: set[anyio.CancelScope] = set()
-        self._waits: dict[anyio.Event, Sequence[Wait]] = {}
-        self._listeners: dict[str, dict[anyio.Event, None]] = defaultdict(dict)  # by topic
-        self._alarms: list[tuple[float, int, anyio.Event]] = []
+        self._waits = Waits()
         self._is_lively = False  # a task or a step has done something since the last look
-        self._stirs, self._turns, self._serial = 0, 0, count()
+        self._stirs = self._turns = 0
         self._stirred = anyio.Event()
         self._moved_at = self._lively_at = anyio.current_time()
         self._first_at = min((r.began_at for r in records.values()), default=0.0)
@@ -157,24 +153,15 @@ class Turns:
 
     async def wait(self, slot: Slot, waits: Sequence[Wait], until: float) -> None:
         """Until a message comes on one of the topics, or that time."""
-        self._waits[event := anyio.Event()] = waits
-        topics = {wait.topic for wait in waits if wait.kind != "sleep"}
-        for topic in topics:
-            self._listeners[topic][event] = None
-        heapq.heappush(self._alarms, (until, next(self._serial), event))
         self.working -= 1
         try:
-            await self.block(event, slot.task)
+            with self._waits.opened(waits, until) as event:
+                await self.block(event, slot.task)
         finally:
             self.working += 1
-            event.set()
-            del self._waits[event]
-            for topic in topics:
-                del self._listeners[topic][event]
 
     def arrived(self, topic: str) -> None:
-        for event in self._listeners.get(topic, ()):
-            event.set()
+        self._waits.arrived(topic)
         self.stir()
 
     def end(self) -> None:
@@ -198,7 +185,7 @@ class Turns:
             self._is_unsettled = False
             if has_arrived():
                 return []
-            alarm = self._ring()
+            alarm = self._waits.ring(self._now())
             if self._advance():
                 await anyio.lowlevel.checkpoint()
                 continue
@@ -213,10 +200,10 @@ class Turns:
                     await anyio.lowlevel.checkpoint()
             if stirred.is_set() or any(event.is_set() for event in self._blocked):
                 continue
-            if self._patience(self._ring()) == inf:  # something is now due soon
+            if self._patience(self._waits.ring(self._now())) == inf:  # something is now due soon
                 continue
             if not self.timeline.is_replaying:
-                return [wait for waits in self._waits.values() for wait in waits] + self._timeouts()
+                return [*self._waits, *self._timeouts()]
             if not self._unstick():
                 return []
 
@@ -257,15 +244,6 @@ class Turns:
         if event := self.unmatched.pop(slot, None):
             event.set()
 
-    def _ring(self) -> float:
-        """End the waits whose time has come, and give the seconds until the next."""
-        while self._alarms:
-            until, _, event = self._alarms[0]
-            if not event.is_set() and (left := until - self._now()) > 0:
-                return left
-            heapq.heappop(self._alarms)[2].set()
-        return inf
-
     def _wake(self) -> None:
         self._stirs += 1
         self._stirred.set()
@@ -285,7 +263,7 @@ class Turns:
                 event.set()
             return True
         kind, name = self.timeline.next or ("", "")
-        if kind == "timer" and self._replay_timers(timing := self._timings[name]):
+        if kind == "timer" and self.timers.replay(timing := self._timings[name]):
             self.timeline.passed((kind, name))
             self._moved_at = anyio.current_time()
             return True
@@ -306,17 +284,6 @@ class Turns:
             self.timers.fire(timer)
             self._wake()
         return bool(timer)
-
-    def _replay_timers(self, timing: Timing) -> bool:
-        if mark := timing.fired:
-            if timer := self.timers.like(mark) or self.timers.due(mark.after):
-                self.timers.fire(timer)
-            return bool(timer)
-        for mark, until in timing.ends:
-            others = [timer for timer in self.timers.after(mark.after) if timer.until is None]
-            if timer := min(others, key=lambda t: abs(t.mark.seconds - mark.seconds), default=None):
-                timer.until = until
-        return True
 
     def _timeouts(self) -> list[Wait]:
         """The job is about to wait, so its timers go on by the time of day."""
@@ -350,14 +317,14 @@ class Turns:
         patience = max((_PATIENCE[each] for each in outside), default=0.0)
         timer = self.timers.next_at() - now
         if not is_replaying:  # only a waiting job lists the calls that need a decision
-            is_asking = any(waits[0].kind == "approval" for waits in self._waits.values())
-            return inf if timer <= _SOON and not is_asking else patience
+            is_asking = any(wait.kind == "approval" for wait in self._waits)
+            return inf if self.is_closed or (timer <= _SOON and not is_asking) else patience
         if timer < inf and kind == "begin":  # it needs no longer than it did the first time
             before = self._records.get((record := self._records[name]).ask.after)
             since = (before and before.ended_at) or self._first_at
             patience += record.began_at - since if record.format > 2 else inf  # which has no times
-        elif timer < inf and kind == "timer" and (fired := self._timings[name].fired):
-            patience += 2 * fired.seconds
+        elif kind == "timer" and (fired := self._timings[name].fired):
+            patience += 0 if self._is_spent(kind, name) else 2 * fired.seconds
         elif timer < inf and kind == "cancel":
             return inf
         if self._is_lively:
@@ -377,6 +344,8 @@ class Turns:
         """Whether a replay that is stuck has another way on. None of them starts an effect."""
         self._moved_at = anyio.current_time()
         if (event := self.timeline.next) and event[0] == "timer":
+            if (fired := self._timings[event[1]].fired) and (timer := self.timers.moved(fired)):
+                self.timers.fire(timer)
             self.timeline.passed(event)
             self._is_impatient = True
             return True
