@@ -160,3 +160,102 @@ def test_a_ticking_task_does_not_hide_changed_code(on):
             raise OSError
 
     assert live(on, flow, lambda b: b.death()).code == "WORKFLOW_CHANGED"
+
+
+@both_loops
+def test_timers_of_nearly_one_length_are_told_apart(on):
+    done, do = effects()
+
+    async def warn():
+        await anyio.sleep(3560)
+        await step(do, "warn")
+
+    async def flow(job):
+        with anyio.move_on_after(3600):
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(warn)
+                answer = await receive(topic="answer")
+            return answer + await receive()
+        await step(do, "expire")
+
+    async def script(b):
+        await b.queue.skip()
+        [until] = {wait.until for wait in (await b.queue.get("j")).waiting_for} - {None}
+        await b.queue.skip(until - b.queue.store.now() + 0.1)
+        await b.queue.send("j", "yes", topic="answer")
+        return await b.reply("!")
+
+    assert live(on, flow, script) == "yes!" and done == ["warn"]
+
+
+@both_loops
+@pytest.mark.parametrize("lengths", [(0.5, 3), (1.5, 0.1)])
+def test_a_sleep_of_another_length_is_not_sat_out(on, lengths):
+    (done, do), runs = effects(), []
+
+    async def flow(job):
+        runs.append(began := anyio.current_time())
+        with anyio.move_on_after(2):
+            await anyio.sleep(lengths[len(runs) > 1])
+            await step(do, "call")
+        await receive()
+        return round(anyio.current_time() - began)
+
+    assert live(on, flow) == "0" and done == ["call"]
+
+
+@both_loops
+def test_a_sleep_that_is_taken_out_is_not_taken_for_the_timeout_after_it(on):
+    runs = []
+
+    async def flow(job):
+        runs.append(job)
+        if len(runs) == 1:
+            await anyio.sleep(1)
+        with anyio.move_on_after(600):
+            return await receive()
+
+    assert live(on, flow, lambda b: b.reply("heard")) == "heard"
+
+
+@both_loops
+def test_a_cleanups_timeout_counts_through_its_wait(on):
+    done, do = effects()
+
+    async def flow(job):
+        try:
+            await receive()
+        finally:
+            with anyio.move_on_after(600, shield=True):
+                await receive(topic="sure")
+            await step(do, "end")
+
+    async def script(b):
+        await b.queue.skip()
+        await b.queue.cancel("j")
+        await b.queue.skip(610)
+        return (await b.queue.get("j")).state
+
+    assert live(on, flow, script) == "cancelled" and done == ["end"]
+
+
+@both_loops
+def test_a_long_timeout_that_is_not_caught_ends_the_job(on):
+    async def flow(job):
+        with anyio.fail_after(3600):
+            await receive()
+
+    assert "TimeoutError" in live(on, flow, lambda b: b.death()).message
+
+
+@both_loops
+def test_a_deadline_can_be_moved_at_its_last_moment(on):
+    async def flow(job):
+        began = anyio.current_time()
+        with anyio.move_on_after(1) as scope:
+            await anyio.sleep(0.998)
+            scope.deadline += 1
+            await anyio.sleep(5)
+        return round(anyio.current_time() - began)
+
+    assert live(on, flow, lambda b: b.queue.result("j")).output == 2

@@ -37,6 +37,10 @@ class History:
         kind = Identities if host.job.format > 2 else format2.Positions
         self.identities = kind(host.key, self.records)
         self.timings = timings_in(host.steps)
+        for name in [name for name, timing in self.timings.items() if timing.is_cleanup]:
+            if not host.job.is_cancelled:  # it has been retried since
+                del self.timings[name]
+                host.note(name, b"")
         self._host = host
         self._has_got_on = False  # a step has succeeded in this run
         self._classes: codec.Classes = {}
@@ -53,6 +57,9 @@ class History:
         unwritten, self._unwritten = self._unwritten or {}, None
         for name, data in unwritten.items():
             self._host.note(name, data)
+
+    def is_cleanup(self, name: str) -> bool:
+        return (self.records[name].ask if name in self.records else self.timings[name]).is_cleanup
 
     def is_patched(self, patch: str, is_new_ground: bool) -> bool:
         """A job that was past here has later steps, and always will, so only "yes" is stored."""
@@ -96,10 +103,10 @@ class History:
         )
 
     def note_timing(self, timing: Timing) -> None:
-        if not self._host.job.is_cancelled:  # a retry would go on from before the clean-up
-            self.catch_up()
-            self.timings[name := f"timer:{timing.place[1]}"] = timing
-            self._host.note(name, encode_record(timing))
+        self.catch_up()
+        timing = replace(timing, is_cleanup=self._host.job.is_cancelled)
+        self.timings[name := f"timer:{timing.place[1]}"] = timing
+        self._host.note(name, encode_record(timing))
 
     def amend(self, slot: Slot, **changes: Any) -> None:
         self._write(slot, replace(slot.record, **changes))
@@ -138,10 +145,11 @@ class History:
         }
 
     def forget_last_timers(self) -> None:
-        """A timeout that has ended a run must not end the next one at once."""
+        """A timeout that has ended a run starts again, unless it has outlasted a wait."""
         since = max((record.began for record in self.records.values()), default=())
-        for name in (name for name, timing in self.timings.items() if timing.place > since):
-            self._host.note(name, b"")
+        for name, timing in self.timings.items():
+            if timing.fired and timing.place > since:
+                self._host.note(name, b"")
 
     def rewrite(self, name: str, record: Record) -> None:
         self._host.note(name, encode_record(record))

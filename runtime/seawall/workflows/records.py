@@ -72,6 +72,7 @@ class TimerMark(Struct, frozen=True, array_like=True):
 
     after: str  # the name of the step before it
     seconds: float
+    number: int = 0  # of the timers that have been set after that step
 
 
 class Timing(Struct, frozen=True, omit_defaults=True):
@@ -80,6 +81,7 @@ class Timing(Struct, frozen=True, omit_defaults=True):
     place: Place
     fired: TimerMark | None = None
     ends: list[tuple[TimerMark, float]] = []  # with the time of day at which each is to fire
+    is_cleanup: bool = False
 
 
 class Streamed(Struct, frozen=True):

@@ -108,8 +108,7 @@ class Run:
 
         def has_arrived() -> bool:
             event = turns.timeline.next
-            is_cleanup = event and event[1] in records and records[event[1]].ask.is_cleanup
-            return bool(self._cancel and (event is None or is_cleanup))
+            return bool(self._cancel) and (event is None or self._history.is_cleanup(event[1]))
 
         await turns.serve(has_arrived)
         with anyio.move_on_after(_LAST_STEPS):  # a step may be making what the cleanup removes

@@ -62,7 +62,7 @@ class Tasks:
         while status and status._scope not in (self._bounds[task], self._bounds[None]):
             timer = self._scopes.get(scope := status._scope)
             if scope.deadline not in (inf, timer and timer.deadline) and not scope.cancel_called:
-                self._scopes[scope] = timer = TrioTimer(scope, task.context)
+                self._scopes[scope] = timer = TrioTimer(scope, task.context, bool(timer))
                 self.timers.add(timer)
                 _with_timers.get().add(self.timers)
             status = status._parent

@@ -5,19 +5,22 @@ recorded. A replay fires it in that turn, with no wait.
 """
 
 import heapq
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import Context, copy_context
 from itertools import count
-from math import inf, isclose
+from math import inf
 from typing import Any
 
 import anyio
+from msgspec.structs import replace
 
 from .identity import last_step
 from .records import TimerMark, Timing
 
-_NEAR = 0.05  # seconds, in which trio is sure to come round its loop
+_BLUR = 0.002  # seconds, between setting a timer and its being seen
+_NEAR = 0.005  # between trio's wait for IO and its look at the deadlines
+_ASIDE = 1e9  # added to a deadline that is held, so that the code can still move it
 
 
 class Timer:
@@ -29,7 +32,7 @@ class Timer:
         self.mark = TimerMark(context.get(last_step, ""), round(when - anyio.current_time(), 3))
 
     def lasts(self, seconds: float) -> bool:
-        return isclose(self.mark.seconds, seconds, rel_tol=0.02, abs_tol=0.002)
+        return abs(self.mark.seconds - seconds) <= _BLUR
 
     @property
     def is_set(self) -> bool:
@@ -68,7 +71,9 @@ class AsyncioTimer(Timer):
 
 
 class TrioTimer(Timer):
-    def __init__(self, scope: Any, context: Context) -> None:
+    def __init__(self, scope: Any, context: Context, is_moved: bool) -> None:
+        if is_moved and scope.deadline > anyio.current_time() + _ASIDE / 2:
+            scope.deadline -= _ASIDE
         super().__init__(scope.deadline, context)
         self._scope, self.deadline = scope, scope.deadline
 
@@ -81,7 +86,7 @@ class TrioTimer(Timer):
         self._scope.deadline = self.deadline = min(self.when, anyio.current_time())
 
     def hold(self, is_held: bool) -> None:
-        self._scope.deadline = self.deadline = inf if is_held else self.when
+        self._scope.deadline = self.deadline = self.when + _ASIDE * is_held
 
 
 class Timers:
@@ -91,6 +96,7 @@ class Timers:
         self.is_replaying, self._on_change = is_replaying, on_change
         self.is_over = False
         self._by_step: dict[str, dict[Timer, None]] = defaultdict(dict)
+        self._counts = Counter[str]()
         self._later: list[tuple[float, int, Timer]] = []
         self._free: list[tuple[float, int, Timer]] = []  # trio's, until they are held
         self._due: dict[Timer, None] = {}
@@ -100,7 +106,9 @@ class Timers:
         return (timer for after in [*self._by_step] for timer in self.after(after))
 
     def add(self, timer: Timer) -> None:
-        self._by_step[timer.mark.after][timer] = None
+        self._counts[after := timer.mark.after] += 1
+        timer.mark = replace(timer.mark, number=self._counts[after])
+        self._by_step[after][timer] = None
         heapq.heappush(self._later, entry := (timer.when, next(self._serial), timer))
         if isinstance(timer, TrioTimer):
             heapq.heappush(self._free, entry)
@@ -127,19 +135,39 @@ class Timers:
             del timers[next(iter(timers))]
         return (timer for timer in timers if timer.is_set)
 
-    def replay(self, timing: Timing) -> bool:
-        """Do as was recorded, unless that must wait for a timer to be set or to come due."""
+    def replay(self, timing: Timing, is_behind: bool) -> bool:
+        """Do as was recorded, unless that must wait for a timer to be set or to come due.
+
+        A timer's length may be random, or edited. It is then known by its number, provided that
+        the code `is_behind` it. If the code has gone on, a timer has been taken out instead.
+        """
         if mark := timing.fired:
-            like = (timer for timer in self.after(mark.after) if timer.lasts(mark.seconds))
-            if timer := next(like, None) or self.due(mark.after):
+            timer = self._nearest(mark, self.after(mark.after))
+            if timer and not timer.lasts(mark.seconds):
+                same = (each for each in self.after(mark.after) if each.mark.number == mark.number)
+                timer = (is_behind and next(same, None)) or self.due(mark.after)
+            if timer:
                 self.fire(timer)
             return bool(timer)
         for mark, until in timing.ends:
             others = [timer for timer in self.after(mark.after) if timer.until is None]
-            nearest = min(others, key=lambda t: abs(t.mark.seconds - mark.seconds), default=None)
-            if timer := nearest or self.moved(mark):
+            same = (each for each in others if each.mark.number == mark.number)
+            timer = self._nearest(mark, others) or self.moved(mark)
+            if timer := timer if timer and timer.lasts(mark.seconds) else next(same, timer):
                 timer.until = until
         return True
+
+    def _nearest(self, mark: TimerMark, timers: Iterable[Timer]) -> Timer | None:
+        def distance(timer: Timer) -> tuple[float, bool]:
+            gap = abs(timer.mark.seconds - mark.seconds)
+            return gap * (gap > _BLUR), timer.mark.number != mark.number
+
+        ranked = []
+        for timer in timers:
+            if distance(timer) == (0, False):
+                return timer
+            ranked.append(timer)
+        return min(ranked, key=distance, default=None)
 
     def moved(self, mark: TimerMark) -> Timer | None:
         """The only one of that length, which a deploy may have put after another step."""

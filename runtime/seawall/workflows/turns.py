@@ -61,6 +61,7 @@ class Turns:
         self._waits = Waits()
         self._is_lively = False  # a task or a step has done something since the last look
         self._stirs = self._turns = 0
+        self._furthest = (0, 0)  # where the latest step began that has been claimed
         self._stirred = anyio.Event()
         self._moved_at = self._lively_at = anyio.current_time()
         self._first_at = min((r.began_at for r in records.values()), default=0.0)
@@ -236,6 +237,7 @@ class Turns:
     def _give(self, slot: Slot, name: str) -> None:
         slot.name, slot.record = name, self._records[name]
         slot.is_replayed = slot.record.is_settled
+        self._furthest = max(self._furthest, slot.record.began)
         self._moved_at = anyio.current_time()
         self.timeline.passed(("begin", name))
         self.stir()
@@ -263,17 +265,19 @@ class Turns:
                 event.set()
             return True
         kind, name = self.timeline.next or ("", "")
-        if kind == "timer" and self.timers.replay(timing := self._timings[name]):
-            self.timeline.passed((kind, name))
-            self._moved_at = anyio.current_time()
-            return True
+        if timing := self._timings.get(name):
+            is_behind = not self.unmatched and self._furthest < timing.place
+            if self.timers.replay(timing, is_behind):
+                self.timeline.passed(("timer", name))
+                self._moved_at = anyio.current_time()
+                return True
         if not self.is_in_order and is_replaying and self._ready:
             kind, name = "outcome", min(self._ready, key=lambda n: self._records[n].ended or ())
         if kind == "outcome" and name in self._ready:
             self._ready[name].set()
             return True
-        if kind == "timer" and timing.fired and any(self.timers.after(timing.fired.after)):
-            return False  # its time is random, or has been changed, so it is sat out
+        if timing and timing.fired and any(self.timers.after(timing.fired.after)):
+            return False  # it may be one of those, so they are sat out
         return is_replaying and not self.working and self._fire_due()
 
     def _fire_due(self) -> bool:
