@@ -98,14 +98,19 @@ class World:
         self.require(self.starts[key] <= 1 + self.retries, f"{label} was repeated for no reason")
         is_delivered = any(self.results.get(key, key) in run.values() for run in self.runs)
         self.require(not is_delivered, f"{label} ran again after the workflow had its result")
-        self.require(self.acted_on.items() <= given.items(), f"{label} began before the replay had")
+        self.require(self.has_had_all(given), f"{label} began before the replay had")
         self.acted_on |= self.asked[label]
         return key
+
+    def has_had_all(self, given):
+        """After a deploy, a model call in another's place counts as an edit, and has its answer."""
+        answers = {value for value in given.values() if str(value).startswith("#")}
+        moved = answers if self.tree is self.deploy else ()
+        return all(given.get(k, k) == v or v in moved for k, v in self.acted_on.items())
 
     def got(self, program, label, value):
         if not self.connection.is_dead:
             program.given[label] = value
-            # New code may get a removed call's answer, and is then stopped before it acts.
             is_same = self.acted_on.get(label, value) == value
             self.require(is_same or self.tree is self.deploy, f"{label} gave another value")
 
@@ -136,7 +141,7 @@ class World:
             unread = (await self.store.inboxes({"j": 0})).get("j", [])
             await queue.steps("j")  # which must be readable in any state
         if job.state == "succeeded":
-            self.require(self.acted_on.items() <= self.runs[-1].items(), "it ended on other values")
+            self.require(self.has_had_all(self.runs[-1]), "it ended on other values")
             heard = [value for value in self.runs[-1].values() if str(value).startswith("said")]
             messages = sorted([*heard, *(each.data.strip('"') for each in unread)])
             self.require(messages == self.sent, f"it was sent {self.sent}, and has {messages}")
