@@ -245,7 +245,12 @@ def test_a_long_timeout_that_is_not_caught_ends_the_job(on):
         with anyio.fail_after(3600):
             await receive()
 
-    assert "TimeoutError" in live(on, flow, lambda b: b.death()).message
+    async def script(b):
+        await b.queue.skip(3600.5)
+        await b.queue.send("j", "too late")
+        return await b.death()
+
+    assert "TimeoutError" in live(on, flow, script).message
 
 
 @both_loops

@@ -267,7 +267,8 @@ class Turns:
         kind, name = self.timeline.next or ("", "")
         if timing := self._timings.get(name):
             is_behind = not self.unmatched and self._furthest < timing.place
-            if self.timers.replay(timing, is_behind):
+            # A job that began to wait had a step that was blocked.
+            if (timing.fired or self._blocked) and self.timers.replay(timing, is_behind):
                 self.timeline.passed(("timer", name))
                 self._moved_at = anyio.current_time()
                 return True
