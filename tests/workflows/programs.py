@@ -229,7 +229,7 @@ class Program:
             tasks.start_soon(slow)
             with anyio.move_on_after(node.seconds + 0.015) as waiting:
                 await done.wait()
-        return "hedged" if waiting.cancelled_caught else results[0]
+        return "hedged" if waiting.cancelled_caught or not results else results[0]
 
     async def backoff(self, node, last):
         """Tasks that leave a semaphore for a while, and so come back to it in another order."""
