@@ -20,7 +20,7 @@ from seawall_machines.jobs.matching import Ask
 from seawall_machines.jobs.timeline import Event, Place
 
 from ..agents.journal import Journal, decoded
-from ..apis.conversation import Delta, Reply
+from ..apis.conversation import Reply
 from ..apis.embeddings.vectors import Embeddings
 
 T = TypeVar("T")
@@ -88,7 +88,7 @@ class Streamed(Struct, frozen=True):
     endpoint: str
     model: str
     dialect: Dialect
-    deltas: list[Delta]
+    deltas: bytes  # their JSON, as thousands of small records would be slow to store
     reply: Reply | None  # if it was read to its end
 
 

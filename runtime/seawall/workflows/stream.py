@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 import anyio
+import msgspec
 
 from seawall_machines.config import Dialect
 from seawall_machines.failures.errors import ValidationError
@@ -53,7 +54,7 @@ class RecordedStream:
                 source = await self._connect(slot)
             elif kept := record.value or record.partial:
                 source = streamed = flow.history.value_of(slot, kept)
-                self.arrived.extend(streamed.deltas)
+                self.arrived.extend(msgspec.json.decode(streamed.deltas, type=list[Delta]))
                 self._was_left = bool(record.value) and streamed.reply is None
             else:  # it did not open
                 source = await flow.recall(slot)
@@ -136,7 +137,8 @@ class RecordedStream:
             with flow.unrecorded(slot):
                 await self._stream.aclose()
             reply = self._reply and storable(self._reply)
-            kept = Streamed(self.endpoint, self.model, self.dialect, self._deltas, reply)
+            deltas = msgspec.json.encode(self._deltas)
+            kept = Streamed(self.endpoint, self.model, self.dialect, deltas, reply)
             if error is None:
                 self._reply = (await flow.keep(slot, kept)).reply
                 return
