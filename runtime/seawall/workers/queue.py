@@ -248,10 +248,8 @@ class JobQueue:
         while life.allows(job := await self.get(id), "cancel"):
             if clean_up and job.is_cancelled:
                 return True
-            is_held, has_begun = (
-                job.state is JobState.RUNNING,
-                clean_up and await self._has_begun(job),
-            )
+            is_held = job.state is JobState.RUNNING
+            has_begun = clean_up and await self._has_begun(job)
             write = write_of(
                 life.clean_up(job, children, is_held) if has_begun else life.cancel(job)
             )

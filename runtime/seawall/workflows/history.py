@@ -37,8 +37,8 @@ class History:
         kind = Identities if host.job.format > 2 else format2.Positions
         self.identities = kind(host.key, self.records)
         self.timings = timings_in(host.steps)
-        for name in [name for name, timing in self.timings.items() if timing.is_cleanup]:
-            if not host.job.is_cancelled:  # it has been retried since
+        if not host.job.is_cancelled:  # so any clean-up was before a retry
+            for name in [name for name, timing in self.timings.items() if timing.is_cleanup]:
                 del self.timings[name]
                 host.note(name, b"")
         self._host = host
@@ -136,7 +136,7 @@ class History:
         records, followed = self.records, self._followed()
         causes = (self._raised[id(each)][1] for each in _family(error) if id(each) in self._raised)
         places = [slot.record.ended or () for slot in causes if slot.name not in followed]
-        since = min([*places, max((record.began for record in records.values()), default=())])
+        since = min([*places, self._last_began()])
         return {
             name: record
             for name, record in records.items()
@@ -146,13 +146,16 @@ class History:
 
     def forget_last_timers(self) -> None:
         """A timeout that has ended a run starts again, unless it has outlasted a wait."""
-        since = max((record.began for record in self.records.values()), default=())
+        since = self._last_began()
         for name, timing in self.timings.items():
             if timing.fired and timing.place > since:
                 self._host.note(name, b"")
 
     def rewrite(self, name: str, record: Record) -> None:
         self._host.note(name, encode_record(record))
+
+    def _last_began(self) -> Place | tuple[()]:
+        return max((record.began for record in self.records.values()), default=())
 
     def _followed(self) -> set[str]:
         return {record.ask.after for record in self.records.values()}
@@ -200,7 +203,7 @@ class History:
             objects = (each for one in slot.hidden.values() for each in captured(one))
             self._classes |= {codec.class_path(c): c for c in objects if isinstance(c, type)}
         try:
-            return codec.unpack(data, self._classes)
+            return self.unpack(data)
         except ValueError as error:
             raise changed(slot.name, repr(slot.ask.what), f"cannot read it: {error}") from None
 
