@@ -1,5 +1,6 @@
 """`seawall serve` and `seawall top`, as processes."""
 
+import select
 import signal
 import sys
 import time
@@ -108,7 +109,10 @@ def test_connections_and_headers_have_limits(tmp_path):
     write_config(tmp_path, UNUSED, gateway={"max_connections": 2})
     hasty = "import seawall.serve.server as s, seawall.cli as c; s.HEAD_SECONDS = 1.5; c.main()"
     with process(tmp_path, command=(sys.executable, "-c", hasty)) as server:
-        with connect(server) as silent, connect(server) as slow, connect(server) as extra:
+        with connect(server) as one, connect(server) as two, connect(server) as three:
+            # Those that come at once are accepted in any order.
+            [extra, *_], _, _ = select.select(clients := [one, two, three], [], [], 20)
+            silent, slow = (client for client in clients if client is not extra)
             assert extra.recv(999).startswith(b"HTTP/1.1 503")
             slow.sendall(b"GET /healthz HTTP/1.1\r\nhost: localhost\r\n\r\n")
             seen = b""
