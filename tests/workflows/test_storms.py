@@ -22,8 +22,16 @@ def test_many_workflows_with_no_crash(on):
 
 
 @pytest.mark.slow
-def test_a_deploy_that_moves_a_timer():
-    assert run(1079, "asyncio", (32, 37), "wrap")[1] == "succeeded"
+@pytest.mark.parametrize(
+    ("case", "ending"),
+    [
+        ((1079, "asyncio", (32, 37), "wrap"), "succeeded"),
+        ((3114, "trio", (27, 32), "wrap"), "succeeded"),
+        ((3009, "asyncio", (10, 15), "remove"), "WORKFLOW_CHANGED"),
+    ],
+)
+def test_a_deploy_among_timers(case, ending):
+    assert run(*case)[1] == ending
 
 
 def forget_outcomes(self, slot, place, value):

@@ -10,6 +10,7 @@ import pytest
 import seawall
 from seawall import receive, step
 from seawall.lab.harness.virtual import run_virtually
+from seawall.workers.held import Held
 from tests.workers.support import tool_turns
 from tests.workflows.support import effects, trial
 
@@ -264,3 +265,41 @@ def test_a_deadline_can_be_moved_at_its_last_moment(on):
         return round(anyio.current_time() - began)
 
     assert live(on, flow, lambda b: b.queue.result("j")).output == 2
+
+
+@both_loops
+def test_a_new_timeout_does_not_fire_for_a_sleep_that_is_about_to_be_set(on):
+    (done, do), runs = effects(), []
+
+    async def flow(job):
+        runs.append(job)
+        with anyio.fail_after(600 if len(runs) > 1 else None):
+            async with anyio.create_task_group() as tasks:
+                for name in "ab":
+                    tasks.start_soon(step, do, name)
+            for _ in range(3):
+                await anyio.sleep(1)
+            await step(do, "c")
+        return await receive()
+
+    assert live(on, flow, lambda b: b.reply("end")) == "end" and done == [*"abc"]
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_anyios_timeout_round_gather_fires_as_a_result_is_being_stored(monkeypatch, others):
+    (done, do), stored, scopes = effects(), Held.stored, []
+
+    async def slowly(self, name):
+        while not scopes[-1].cancel_called:
+            await anyio.sleep(2)
+        await stored(self, name)
+
+    async def flow(job):
+        with anyio.move_on_after(1) as scope:
+            scopes.append(scope)
+            await asyncio.gather(step(do, "a"), *[asyncio.sleep(0) for _ in range(others)])
+        await receive()
+        return scope.cancelled_caught
+
+    monkeypatch.setattr(Held, "stored", slowly)
+    assert live("asyncio", flow) == "true" and done == ["a"]

@@ -78,6 +78,11 @@ class Tasks:
     def cancel_again(self, cancellation: BaseException) -> None:
         """At this task's next wait, if it is still wanted. anyio's scopes do that by themselves."""
         task = self.current()
+        # If the task ends first, a `gather` round it raises a new cancellation, with the message of
+        # its last member. That message is how anyio knows its own.
+        gathering = getattr(self.parents.get(task), "_fut_waiter", None)
+        for last in getattr(gathering, "_children", ())[-1:]:
+            last._cancel_message = next(iter(cancellation.args), None)
 
         def cancel(requests: int) -> None:
             if task.cancelling() >= requests and task.cancel(*cancellation.args):

@@ -209,8 +209,9 @@ class Turns:
                 return []
 
     async def settle(self) -> None:
+        """Let tasks react. A lone one is waited for only if it may be about to set a timer."""
         quiet = 0
-        while quiet < _SETTLE and len(self.tasks.parents) > 1:
+        while quiet < _SETTLE and (len(self.tasks.parents) > 1 or self._is_timer_next()):
             stirs = self._stirs
             await anyio.lowlevel.checkpoint()
             quiet = quiet + 1 if stirs == self._stirs else 0
@@ -229,6 +230,9 @@ class Turns:
             return changed(name, f"{recorded.what!r}, cancelled", "waits for it")
         asks = [slot.ask for slot in self.unmatched]
         return changed(name, repr(recorded.what), difference(recorded, asks))
+
+    def _is_timer_next(self) -> bool:
+        return (event := self.timeline.next) is not None and event[0] == "timer"
 
     def _is_holding(self) -> bool:
         is_unwinding = self._is_unsettled or bool(self._shields)
