@@ -1,6 +1,7 @@
 """The contract that both stores keep for messages and for jobs that wait."""
 
 import time
+from functools import partial
 
 import pytest
 
@@ -8,7 +9,9 @@ from seawall import ValidationError, Wait, open_queue
 from seawall.workers.store import Mail, write_of
 from seawall_machines.jobs import job as life
 from tests.workers.support import until
-from tests.workers.test_stores import RESULT, claim, refused, renewal
+from tests.workers.test_stores import RESULT, claim as claim_from, refused, renewal
+
+claim = partial(claim_from, lanes=['["flow",null,"foreground",false]'])
 
 
 def suspension(job, seen=0, until=None):
@@ -23,7 +26,7 @@ async def inbox(queue, seen=0):
 
 async def test_no_wake_up_is_lost_whichever_comes_first(store):
     async with open_queue(store) as queue:
-        await queue.submit("Hi", id="j")
+        await queue.submit("Hi", id="j", agent="flow")
         [job] = await claim(queue)
         await queue.send("j", "while it ran")
         assert not await refused(queue, suspension(job))
@@ -41,7 +44,7 @@ async def test_no_wake_up_is_lost_whichever_comes_first(store):
 
 async def test_a_wait_with_a_time_comes_due_once(store):
     async with open_queue(store) as queue:
-        await queue.submit("Hi", id="j")
+        await queue.submit("Hi", id="j", agent="flow")
         [job] = await claim(queue)
         await refused(queue, suspension(job, until=time.time() + 0.05))
 
@@ -55,7 +58,7 @@ async def test_a_wait_with_a_time_comes_due_once(store):
 
 async def test_only_the_holder_takes_a_message_and_its_id_lasts_until_the_prune(store):
     async with open_queue(store) as queue:
-        await queue.submit("Hi", id="j")
+        await queue.submit("Hi", id="j", agent="flow")
         [job] = await claim(queue)
         assert await queue.send("j", 1, id="m", topic="é") and not await queue.send("j", 2, id="m")
         [message] = await inbox(queue)
@@ -72,7 +75,7 @@ async def test_only_the_holder_takes_a_message_and_its_id_lasts_until_the_prune(
         assert await queue.prune(0) == 1
         with pytest.raises(ValidationError, match="no job"):
             await queue.send("j", "new")
-        await queue.submit("Hi", id="j")
+        await queue.submit("Hi", id="j", agent="flow")
         assert await queue.send("j", 3, id="m") and len(await inbox(queue)) == 1
 
 
@@ -82,7 +85,15 @@ async def test_only_the_holder_takes_a_message_and_its_id_lasts_until_the_prune(
 )
 async def test_a_bad_message_is_refused(path, message, options, words):
     async with open_queue(path) as queue:
-        await queue.submit("Hi", id="j")
+        await queue.submit("Hi", id="j", agent="flow")
         with pytest.raises(ValidationError, match=words):
             await queue.send("j", message, **options)
+        assert await inbox(queue) == []
+
+
+async def test_a_job_that_would_never_read_a_message_is_sent_none(path):
+    async with open_queue(path) as queue:
+        await queue.submit("Hi", id="j")
+        with pytest.raises(ValidationError, match="one model call"):
+            await queue.send("j", "more")
         assert await inbox(queue) == []

@@ -276,3 +276,15 @@ async def test_a_test_queue_names_a_job_that_its_worker_cannot_run():
     async with trial(flow) as b:
         with pytest.raises(seawall.ValidationError, match="unknown agent 'flwo'"):
             await b.queue.result(await b.queue.submit("go", agent="flwo"))
+
+
+async def test_a_jobs_error_says_what_failed_inside_a_task_group():
+    async def decline():
+        raise LookupError("no such card")
+
+    async def flow(job):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(seawall.step, decline)
+
+    async with trial(flow) as b:
+        assert (await b.death()).message == "LookupError: no such card"

@@ -2,10 +2,12 @@
 
 import traceback
 
+from seawall_machines.failures.errors import first_of
+
 
 def describe(error: BaseException) -> str:
-    """Its type and message, even if its `__str__` raises."""
-    return "".join(traceback.format_exception_only(error)).strip()
+    """Its type and message, even if its `__str__` raises. A group's own would say nothing."""
+    return "".join(traceback.format_exception_only(first_of(error))).strip()
 
 
 def trace(error: BaseException) -> str:

@@ -117,7 +117,9 @@ class JobQueue:
         _check_depth("message", msgspec.json.decode(data))
         id = uuid.uuid4().hex if id is None else check_id(id, "a message's id")
         topic = "" if topic == "" else check_id(topic, "a topic")
-        sent = await self.store.send(Send(check_id(job), id, topic, data.decode()))
+        if (found := await self.get(job)).request.agent is None and not is_damaged(found):
+            raise ValidationError(f"the job {job!r} is one model call, which takes no messages")
+        sent = await self.store.send(Send(job, id, topic, data.decode()))
         if sent == "no job":
             raise ValidationError(f"there is no job {job!r}")
         if sent == "too late":
