@@ -213,6 +213,86 @@ async def test_a_tool_may_take_steps_of_its_own(tmp_path, way):
 
 
 @both
+async def test_a_tools_step_that_was_in_flight_is_not_replaced(tmp_path, monkeypatch, way):
+    monkeypatch.setattr("seawall.workflows.inner._PATIENCE", 0.05)
+    fees = [0]
+
+    async def pay(cents):
+        s.note(cents)
+        await asyncio.sleep(600 * (len(s.done) == 1))
+
+    async def charge(cents: int) -> str:
+        await seawall.step(pay, cents + fees[-1])
+        return "paid"
+
+    async with shop(tmp_path, script(CHARGE)) as s:
+        work = partial(run, way, s.agent(way, [charge]))
+        async with s.worker(work):
+            await until(lambda: s.done)
+        fees.append(5)
+        async with s.worker(work):
+            [*_, error] = (await s.reaches("dead")).errors
+        assert "flow:1:step:0 was 'step pay'" in error.message and "argument 1" in error.message
+        fees.append(0)
+        await s.queue.retry("j")
+        await s.replayed(work)
+    assert s.done == [700, 700] and len(set(s.keys)) == 1
+
+
+@both
+@pytest.mark.parametrize("stop", ["card", 700])
+async def test_the_tools_of_an_agent_inside_a_tool_may_take_steps(tmp_path, way, stop):
+    """It is stopped inside such a tool, or after one has finished."""
+
+    async def note(what):
+        await seawall.step(s.note, what)
+        await asyncio.sleep(600 * (what == stop and not is_resumed))
+        return await seawall.step(str, what)
+
+    async def look(what: str) -> str:
+        return await note(what)
+
+    async def charge(cents: int) -> str:
+        return await note(cents)
+
+    async def ask(input: str) -> str:
+        return (await run(way, inner))[0]
+
+    turns = [[("ask", {"input": "Inner"})], LOOK[1:], CHARGE]
+
+    def respond(request):
+        return script(*turns[1:] if "look" in str(request.body["tools"]) else turns[:1])(request)
+
+    async with shop(tmp_path, respond) as s:
+        inner, is_resumed = s.agent(way, [look, charge]), False
+        work = partial(run, way, s.agent(way, [ask]))
+        async with s.worker(work):
+            await until(lambda: stop in s.done)
+            await asyncio.sleep(0.2)
+        is_resumed = True
+        await s.replayed(work)
+    assert s.done == ["card", 700] and len(s.provider.requests) == 5
+
+
+@both
+async def test_a_tools_steps_are_listed_in_order_and_can_be_retried_from(tmp_path, way):
+    async def charge(cents: int) -> str:
+        return str([await seawall.step(s.note, number) for number in range(12)])
+
+    async with shop(tmp_path, script(CHARGE)) as s:
+        work = partial(run, way, s.agent(way, [charge]))
+        async with s.worker(work):
+            await s.reaches("waiting")
+        notes = [step for step in await s.queue.steps("j") if step.what == "step Shop.note"]
+        assert [step.value for step in notes] == [f"{n} is number {n + 1}" for n in range(12)]
+        assert [step.idempotency_key for step in notes] == s.keys
+        await s.queue.cancel("j", clean_up=False)
+        await s.queue.retry("j", from_step=notes[10].number)
+        await s.replayed(work)
+    assert s.done == [*range(12), 10, 11] and s.keys[12:] == s.keys[10:12]
+
+
+@both
 async def test_an_agent_inside_a_tool_goes_on_where_it_stopped(tmp_path, way):
     async def charge(cents: int) -> str:
         s.note(cents)

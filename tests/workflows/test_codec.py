@@ -41,15 +41,7 @@ from pydantic_core import PydanticCustomError
 from seawall.agents.results import AgentResult, MaxTurnsError
 from seawall.apis.conversation import Delta, Reply, ToolCall, ToolCallDelta
 from seawall.apis.embeddings.vectors import Embeddings, Vector
-from seawall.workflows.codec import (
-    Unstorable,
-    class_path,
-    digest,
-    pack,
-    pack_error,
-    readable,
-    unpack,
-)
+from seawall.workflows.codec import Unstorable, class_path, digest, pack, readable, unpack
 from seawall_machines.failures import errors
 from seawall_machines.jobs.job import Job, JobError, JobRequest, JobResult, JobState
 from seawall_machines.records import Usage
@@ -395,7 +387,7 @@ def test_a_fresh_process_reads_it_and_has_the_same_digest(tmp_path, monkeypatch)
     monkeypatch.syspath_prepend(tmp_path)
     value = [__import__("shop").Usage[str](names={*"abcdef"}), REPLY, {frozenset("xyz"): 1e22}]
     del sys.modules["shop"]
-    data = pack(value, {}) + b"\n" + pack_error(requests.ConnectionError("down"), {})
+    data = pack(value, {}) + b"\n" + pack(requests.ConnectionError("down"), {})
     paths = os.pathsep.join([str(tmp_path), *sys.path])
     env = os.environ | {"PYTHONPATH": paths, "PYTHONHASHSEED": "7"}
     command = [sys.executable, "-c", SCRIPT]
@@ -443,7 +435,7 @@ def test_seawalls_error_keeps_its_attempts_and_drops_a_foreign_cause():
     error.attempts = (replace(ATTEMPT, outcome="failure", error=error.replace()),)
     error.usage = Usage(3)
     rebuilt = again(error)
-    assert KEY.encode() not in pack_error(error, {})
+    assert KEY.encode() not in pack(error, {})
     assert (str(rebuilt), rebuilt.usage, rebuilt.retry_after) == (str(error), Usage(3), 2)
     assert rebuilt.cause is rebuilt.__cause__ is None
     assert type(again(errors.ModelError("a", cause=error)).__cause__) is errors.RateLimitError
@@ -454,7 +446,7 @@ def test_an_extensions_error_that_cannot_be_rebuilt():
     error.__cause__ = PydanticCustomError("odd", "odd")
     assert again(error).__cause__ is None
     with pytest.raises(Unstorable, match="a PydanticCustomError"):
-        pack_error(error.__cause__, {})
+        pack(error.__cause__, {})
 
 
 def test_a_validation_error_keeps_its_details():
@@ -481,7 +473,7 @@ def test_an_input_that_pydantic_hides_is_not_stored():
         pin: int
 
     error = raised(Login, pin=KEY)
-    assert str(again(error)) == str(error) and KEY.encode() not in pack_error(error, {})
+    assert str(again(error)) == str(error) and KEY.encode() not in pack(error, {})
 
 
 def refusal(library):
@@ -504,7 +496,7 @@ def refusal(library):
     ],
 )
 def test_an_http_error_keeps_its_response_and_no_credential(error):
-    assert KEY.encode() not in pack_error(error, {})
+    assert KEY.encode() not in pack(error, {})
     rebuilt = again(error)
     response, request = rebuilt.response, rebuilt.request
     assert (response.status_code, response.headers["retry-after"]) == (429, "3")
@@ -523,7 +515,7 @@ def test_other_places_where_an_error_holds_credentials():
     error = raised(getattr, Box(KEY), "typo")
     error.headers = {"Authorization": KEY, "accept": "*/*"}
     error.__cause__ = OSError(f"cannot reach redis://:{KEY}@a.test")
-    assert KEY.encode() not in pack_error(error, {})
+    assert KEY.encode() not in pack(error, {})
     assert again(error).headers == {"accept": "*/*"}
 
 
@@ -532,7 +524,7 @@ def test_what_an_error_holds_and_cannot_be_stored_has_a_stand_in():
     response.status_code, response.url = 503, f"https://a.test/?api_key={KEY}"
     error = raised(response.raise_for_status)
     with socket.socket() as error.sock:
-        assert KEY.encode() not in pack_error(error, {})
+        assert KEY.encode() not in pack(error, {})
         rebuilt = again(again(error))
     assert rebuilt.response.status_code == copy.copy(rebuilt.response).status_code == 503
     for use in (lambda it: it.text, bool, str, list, lambda it: it == 1):

@@ -36,8 +36,13 @@ async def alone(key: str, call: Callable[[], Awaitable[T]]) -> T:
         del _awaited[key]
 
 
-async def in_thread(call: Callable[[], object], key: str, kind: str) -> object:
+async def result_of(call: Callable[[], object], is_async: bool, key: str, kind: str) -> object:
     """`key` is the call's idempotency key, and `kind` is shared by the calls that are like it."""
+    result = call() if is_async else await _in_thread(call, key, kind)
+    return await result if isawaitable(result) else result
+
+
+async def _in_thread(call: Callable[[], object], key: str, kind: str) -> object:
     await threads_ended([kind])
     if result := left_by(key):
         return result[0]

@@ -16,7 +16,7 @@ from seawall_machines.jobs.job import Job, JobError, JobRequest, JobResult, Wait
 from seawall_machines.records import Usage
 
 from ..agents.approvals import waits_for
-from ..agents.effects import alone, in_thread
+from ..agents.effects import alone, result_of
 from ..agents.nesting import MAX_DEPTH, Budget, enter_step
 from ..agents.tools.functions import current_key
 from ..apis.conversation import Prompt
@@ -75,13 +75,7 @@ async def run_step(
 ) -> object:
     """Like a tool, it starts again when an agent inside it has had a decision."""
     key = slot.record.idempotency_key
-
-    async def attempt() -> object:
-        result = (
-            call() if is_async else await in_thread(call, key, kind_of(flow.host.key, slot.ask))
-        )
-        return await result if inspect.isawaitable(result) else result
-
+    attempt = partial(result_of, call, is_async, key, kind_of(flow.host.key, slot.ask))
     while True:
         token = current_key.set(key)
         with enter_step(slot.name, name, key, flow.host, Budget(_INNER_TURNS)) as inner:

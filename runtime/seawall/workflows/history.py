@@ -174,7 +174,7 @@ class History:
 
     def pack_error(self, slot: Slot, error: Exception) -> Raw:
         with suppress(codec.Unstorable):
-            if len(data := codec.pack_error(error, self._classes)) <= MAX_RESULT:
+            if len(data := codec.pack(error, self._classes)) <= MAX_RESULT:
                 return Raw(data)
         # As if the function had not caught it, so the step is tried again.
         raise AgentError(
@@ -194,16 +194,13 @@ class History:
         self._raised[id(error)] = error, slot
         return error
 
-    def unpack(self, data: bytes) -> Any:
-        return codec.unpack(data, self._classes)
-
     def _unpack(self, slot: Slot, raw: Raw) -> Any:
         # A class that is made inside a function has namesakes, and the step's own is the one.
         if b"<locals>" in (data := bytes(raw)) and slot.is_replayed:
             objects = (each for one in slot.hidden.values() for each in captured(one))
             self._classes |= {codec.class_path(c): c for c in objects if isinstance(c, type)}
         try:
-            return self.unpack(data)
+            return codec.unpack(data, self._classes)
         except ValueError as error:
             raise changed(slot.name, repr(slot.ask.what), f"cannot read it: {error}") from None
 

@@ -27,12 +27,12 @@ _INTERCHANGEABLE = ("sleep", "job_result")  # like ones all get the same
 
 
 class Identities:
-    def __init__(self, job_key: str, records: Mapping[str, Record]) -> None:
-        self._job_key, self._records = job_key, records
+    def __init__(self, job_key: str, records: Mapping[str, Record], prefix: str = "flow:") -> None:
+        self._job_key, self._records, self._prefix = job_key, records, prefix
         self._lookalikes = Lookalikes()
         self._keys = {record.idempotency_key for record in records.values()}
         self._counts = Counter[str]()
-        self._number = max((int(name[5:]) for name in records), default=-1)
+        self._number = max((int(name.removeprefix(prefix)) for name in records), default=-1)
 
     def ask(self, what: str, given: Any, hidden: Mapping[str, object], is_cleanup: bool) -> Ask:
         """Raises for a step that needs a key. `hidden` has objects that it may also be about."""
@@ -66,7 +66,7 @@ class Identities:
             key = sha256(f"{kind} {self._counts[kind]}".encode()).hexdigest()
         self._keys.add(key)
         self._number += 1
-        return f"flow:{self._number}", key
+        return f"{self._prefix}{self._number}", key
 
 
 def kind_of(job_key: str, ask: Ask) -> str:

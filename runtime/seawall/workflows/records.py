@@ -1,8 +1,8 @@
 """What a workflow's journal holds.
 
 A step is stored as `flow:N`, when it begins and again when it ends. Whatever it records on the way,
-such as an agent's turns, has that and a colon in front. `patch:NAME` is a patch that the job has,
-and `timer:N` tells of the loop's own timers.
+such as an agent's turns or an inner `step:N`, has that and a colon in front. `patch:NAME` is a
+patch that the job has, and `timer:N` tells of the loop's own timers.
 """
 
 from collections import defaultdict

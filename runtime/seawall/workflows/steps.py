@@ -16,11 +16,12 @@ from .records import Record, encode_record, parts_of, timings_in
 
 _IN_A_TURN = {"said": "a", "shorten": "b", "turn": "c", "events": "d", "tool": "e"}
 _WHATS = {"said": "message", "shorten": "shortening", "run": "agent", "message": "decision"}
+_INNER = re.compile(r"flow:\d+(:step:\d+)+")
 _KEPT = ("message:", "patch:")  # a decision stands, and so does a patch
 
 
 class JobStep(Struct, frozen=True):
-    """`value` and `error` are plain JSON. Only a workflow's own steps have keys and times."""
+    """`value` and `error` are plain JSON. An agent's turns and tools have no keys or times."""
 
     number: int  # its place in the list
     name: str
@@ -54,7 +55,7 @@ class Steps:
 
     def __iter__(self) -> Iterator[JobStep]:
         for number, name in enumerate(self.names):
-            if record := self.records.get(name):
+            if record := self._record(name):
                 yield _shown(number, name, record)
                 continue
             kinds = [name.partition(":")[0]] if name.startswith(_KEPT) else name.split(":")
@@ -80,8 +81,8 @@ class Steps:
             if not gone[0].startswith(f"{name}:") or name.split(":")[-2] == "run":
                 continue
             rewind.steps[name] = b""
-            if record := self.records.get(name):
-                places.append(record.ended or record.began)
+            if record := self._record(name):
+                places += [record.ended or record.began] if name in self.records else []
                 rewind.steps[name] = encode_record(record.unfinished())
         for name, record in self.records.items() if places else ():
             # A step that is forgotten may be what cancelled it.
@@ -91,6 +92,11 @@ class Steps:
             if timing.place > min(places):
                 rewind.steps[name] = b""
         return rewind
+
+    def _record(self, name: str) -> Record | None:
+        if _INNER.fullmatch(name):
+            return decoded(name, self._stored[name], Record)
+        return self.records.get(name)
 
     def _messages(self, name: str) -> list[tuple[str, str]]:
         record, taken, topic = self.records.get(name), [], ""

@@ -16,7 +16,7 @@ from msgspec import Struct
 from seawall_machines.failures.errors import ValidationError
 
 from ...apis.codec import encode
-from ..effects import in_thread
+from ..effects import result_of
 from ..transcript import MAX_NAME, Json, safe_name
 from .arguments import Arguments
 
@@ -141,9 +141,5 @@ async def _run(
 ) -> object:
     named = shape.convert(arguments)
     placed = [named.pop(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_ONLY]
-    call = partial(function, *placed, **named)
-    if inspect.iscoroutinefunction(function):
-        result = call()
-    else:
-        result = await in_thread(call, key := current_key.get(), key)
-    return await result if inspect.isawaitable(result) else result
+    call, key = partial(function, *placed, **named), current_key.get()
+    return await result_of(call, inspect.iscoroutinefunction(function), key, key)

@@ -6,15 +6,6 @@ constructor that the data names: only those in the table of `simple.py`.
 
 from .names import Classes, Unstorable, class_path
 from .reading import readable, unpack
-from .writing import digest, pack, pack_error
+from .writing import digest, pack
 
-__all__ = [
-    "Classes",
-    "Unstorable",
-    "class_path",
-    "digest",
-    "pack",
-    "pack_error",
-    "readable",
-    "unpack",
-]
+__all__ = ["Classes", "Unstorable", "class_path", "digest", "pack", "readable", "unpack"]

@@ -49,10 +49,6 @@ def pack(value: Any, classes: Classes) -> bytes:
     return data
 
 
-def pack_error(error: BaseException, classes: Classes) -> bytes:
-    return pack(error, classes)
-
-
 def digest(value: Any, opaque: list[object]) -> str:
     for atoms in (_HASTY, _CAREFUL):
         try:

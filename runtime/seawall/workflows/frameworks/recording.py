@@ -65,8 +65,9 @@ class Recording:
         flow, what, given = self.recorder, f"step {name}", (None, (), dict(arguments))
 
         async def run() -> Any:
-            step = current_step.get()
-            inner = Inner(flow, step) if step and isinstance(flow, Flow) else current_inner.get()
+            inner = current_inner.get()
+            if isinstance(flow, Flow) and (step := current_step.get()):
+                inner = Inner(flow, step, step.name, step.key)
             token = current_inner.set(inner)
             try:
                 return await result if isawaitable(result := call()) else result
