@@ -27,6 +27,19 @@ every_way = pytest.mark.parametrize("way", WAYS)
 both = pytest.mark.parametrize("way", ["run", "Runner.run"])
 
 
+def asker(way, agent):
+    async def ask(input: str) -> str:
+        return (await run(way, agent))[0]
+
+    return ask
+
+
+def asking(*turns):
+    """A model that calls `ask` where it may, and elsewhere takes these turns."""
+    outer, inner = script([("ask", {"input": "Inner"})]), script(*turns)
+    return lambda request: (outer if "'ask'" in str(request.body["tools"]) else inner)(request)
+
+
 @every_way
 @pytest.mark.parametrize("api", ["chat", "responses"])
 @pytest.mark.parametrize("is_direct", [True, False])
@@ -213,7 +226,11 @@ async def test_a_tool_may_take_steps_of_its_own(tmp_path, way):
 
 
 @both
-async def test_a_tools_step_that_was_in_flight_is_not_replaced(tmp_path, monkeypatch, way):
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize(("fee", "how"), [(5, "its argument 1"), (None, "does not reach it")])
+async def test_a_tools_step_that_was_in_flight_is_not_replaced_or_skipped(
+    tmp_path, monkeypatch, way, is_nested, fee, how
+):
     monkeypatch.setattr("seawall.workflows.inner._PATIENCE", 0.05)
     fees = [0]
 
@@ -222,17 +239,20 @@ async def test_a_tools_step_that_was_in_flight_is_not_replaced(tmp_path, monkeyp
         await asyncio.sleep(600 * (len(s.done) == 1))
 
     async def charge(cents: int) -> str:
-        await seawall.step(pay, cents + fees[-1])
+        if fees[-1] is not None:
+            await seawall.step(pay, cents + fees[-1])
         return "paid"
 
-    async with shop(tmp_path, script(CHARGE)) as s:
-        work = partial(run, way, s.agent(way, [charge]))
+    async with shop(tmp_path, asking(CHARGE)) as s:
+        agent = s.agent(way, [charge])
+        work = partial(run, way, s.agent(way, [asker(way, agent)]) if is_nested else agent)
         async with s.worker(work):
             await until(lambda: s.done)
-        fees.append(5)
+        fees.append(fee)
         async with s.worker(work):
             [*_, error] = (await s.reaches("dead")).errors
-        assert "flow:1:step:0 was 'step pay'" in error.message and "argument 1" in error.message
+        assert ":step:0 was 'step pay'" in error.message and how in error.message
+        assert len(s.provider.requests) == 1 + is_nested
         fees.append(0)
         await s.queue.retry("j")
         await s.replayed(work)
@@ -255,23 +275,107 @@ async def test_the_tools_of_an_agent_inside_a_tool_may_take_steps(tmp_path, way,
     async def charge(cents: int) -> str:
         return await note(cents)
 
-    async def ask(input: str) -> str:
-        return (await run(way, inner))[0]
-
-    turns = [[("ask", {"input": "Inner"})], LOOK[1:], CHARGE]
-
-    def respond(request):
-        return script(*turns[1:] if "look" in str(request.body["tools"]) else turns[:1])(request)
-
-    async with shop(tmp_path, respond) as s:
+    async with shop(tmp_path, asking(LOOK[1:], CHARGE)) as s:
         inner, is_resumed = s.agent(way, [look, charge]), False
-        work = partial(run, way, s.agent(way, [ask]))
+        work = partial(run, way, s.agent(way, [asker(way, inner)]))
         async with s.worker(work):
             await until(lambda: stop in s.done)
             await asyncio.sleep(0.2)
         is_resumed = True
         await s.replayed(work)
     assert s.done == ["card", 700] and len(s.provider.requests) == 5
+
+
+@both
+async def test_a_tool_gets_as_long_to_reach_a_step_as_it_first_took(tmp_path, monkeypatch, way):
+    monkeypatch.setattr("seawall.workflows.inner._PATIENCE", 0.1)
+    pauses = [0.2, 0.6]
+
+    async def export():
+        s.note("export")
+        await asyncio.sleep(600 * (s.done.count("export") == 1))
+
+    async def notify():
+        await asyncio.sleep(pauses.pop())
+        await seawall.step(s.note, "notify")
+        notified.append(True)
+
+    async def charge(cents: int) -> str:
+        return str(await asyncio.gather(seawall.step(export), notify()))
+
+    async with shop(tmp_path, script(CHARGE)) as s:
+        work, notified = partial(run, way, s.agent(way, [charge])), []
+        async with s.worker(work):
+            await until(lambda: notified)
+        await s.replayed(work)
+    assert s.done == ["export", "notify", "export"]
+
+
+async def test_a_step_that_failed_its_tool_is_tried_again_though_others_went_on(tmp_path):
+    async def flaky():
+        if s.note("flaky") and s.done.count("flaky") == 1:
+            raise OSError
+
+    async def others():
+        for what in "ab":
+            await seawall.step(s.note, what)
+
+    async def charge(cents: int) -> str:
+        error, _ = await asyncio.gather(seawall.step(flaky), others(), return_exceptions=True)
+        if error:
+            raise error
+        return "paid"
+
+    async with shop(tmp_path, script(CHARGE)) as s:
+        await s.replayed(partial(run, "run", s.agent("run", [charge])))
+    assert sorted(s.done) == ["a", "b", "flaky", "flaky"] and len(set(s.keys)) == 3
+
+
+async def test_a_task_that_outlives_its_tool_neither_overlaps_nor_goes_on(tmp_path):
+    release, strays = asyncio.Event(), []
+
+    async def slow():
+        s.note("began")
+        await release.wait()
+        s.note("ended")
+
+    async def chain():
+        await seawall.step(slow)
+        await seawall.step(s.note, "next")
+
+    async def charge(cents: int) -> str:
+        strays.append(task := asyncio.create_task(chain()))
+        await until(lambda: s.done)
+        if len(strays) == 1:
+            raise OSError
+        asyncio.get_running_loop().call_later(0.1, release.set)
+        return str(await task)
+
+    async with shop(tmp_path, script(CHARGE)) as s:
+        await s.replayed(partial(run, "run", s.agent("run", [charge])))
+    assert s.done == ["began", "ended", "began", "ended", "next"] and len(set(s.keys)) == 2
+    assert strays[0].exception()
+
+
+async def test_a_step_is_refused_once_its_tool_has_returned(tmp_path):
+    has_returned, strays = asyncio.Event(), []
+
+    async def later():
+        await has_returned.wait()
+        await seawall.step(s.note, "late")
+
+    async def charge(cents: int) -> str:
+        strays.append(asyncio.create_task(later()))
+        return "paid"
+
+    async def work():
+        await run("run", s.agent("run", [charge]))
+        has_returned.set()
+        await seawall.step(asyncio.sleep, 0.05)
+
+    async with shop(tmp_path, script(CHARGE)) as s:
+        await s.replayed(work)
+    assert not s.done and "its tool has ended" in str(strays[0].exception())
 
 
 @both

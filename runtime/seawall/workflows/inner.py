@@ -4,19 +4,18 @@ They matter only until the outer step ends, so they are kept as its parts, outsi
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import anyio
-from msgspec import Raw
 from msgspec.structs import replace
 
-from seawall_machines.failures.errors import AgentError
+from seawall_machines.failures.errors import AgentError, ValidationError
 from seawall_machines.jobs.matching import Ask, Matcher, difference
 
-from ..agents.effects import result_of
+from ..agents.effects import alone, result_of
 from ..agents.journal import decoded
 from ..agents.lookalikes import current_step_key
 from ..agents.nesting import Step
@@ -26,7 +25,7 @@ from .identity import Identities, kind_of, last_step
 from .records import Record, changed, encode_record
 from .slot import Slot
 
-_PATIENCE = 10.0  # seconds with no record claimed, after which none will be
+_PATIENCE = 10.0  # seconds for the code to reach a step, beyond what it first took
 
 current_inner: ContextVar["Inner | None"] = ContextVar("seawall_inner", default=None)
 
@@ -36,9 +35,30 @@ class Inner:
 
     def __init__(self, flow: Flow, outer: Step, name: str, key: str) -> None:
         self._flow, self._outer, self._prefix, self._key = flow, outer, f"{name}:step:", key
-        # An error is stored once the code goes on from it. Until then a retry should try again.
-        self._failed: list[Slot] = []
+        self._has_steps = False
         self._unmatched: dict[Slot, Ask] = {}
+        self._failed: dict[str, Slot] = {}  # that no other step has followed
+        self._began_at, self._ended_at = anyio.current_time(), dict[str, float]()
+
+    async def enclose(self, body: Callable[[], Awaitable[object]]) -> object:
+        """Run the code that takes these steps. It has no outcome unless it reaches them all."""
+        token = current_inner.set(self)
+        try:
+            result = await body()
+        except Exception as error:
+            await self._check()
+            for slot in [*self._failed.values()]:  # a retry should try them again
+                await self._store(slot, is_reopened=True)
+            if any(self._unreached()) and not self._outer.pending:
+                self._outer.abort(error)
+            raise
+        finally:
+            current_inner.reset(token)
+        if any(self._unreached()) and not self._outer.pending:
+            await self._stop()
+        if self._has_steps:  # or else its result owes nothing to a refusal, and is worth keeping
+            await self._check()
+        return result
 
     async def perform(
         self,
@@ -48,48 +68,51 @@ class Inner:
         is_async: bool,
         hidden: Mapping[str, object] = {},
     ) -> Any:
-        await self._flow.check()
-        slot = Slot(await self._strictly(self._ask, what, given, hidden), given, hidden, None)
+        self._has_steps = True
+        ask = await self._strictly(self._identities.ask, what, given, hidden, False)
+        slot = Slot(ask, given, hidden, None)
+        self._failed.pop(ask.after, None)
         try:
-            while self._failed:
-                await self._store(self._failed.pop(0))
             await self._place(slot)
             if not slot.is_replayed:
                 await self._run(slot, call, is_async)
         finally:
-            self._identities.ended(slot.ask)
-            if slot.name and (slot.record.has_effect or slot.record.is_settled):
+            self._identities.ended(ask)
+            if slot.name:
                 last_step.set(slot.name)
+                self._ended_at[slot.name] = anyio.current_time()
         data = slot.record.error or slot.record.value
         outcome = await self._strictly(self._flow.history.value_of, slot, data)
         if slot.record.error:
+            self._failed[slot.name] = slot
             raise outcome
         return outcome
 
     async def refuse(self, error: AgentError) -> NoReturn:
         """End the job, even if the tool catches the error."""
+        self._has_steps = True
         self._outer.abort(error)
         raise error
-
-    def _ask(self, what: str, given: object, hidden: Mapping[str, object]) -> Ask:
-        return self._identities.ask(what, given, hidden, is_cleanup=False)
 
     async def _place(self, slot: Slot) -> None:
         """Return once it has an outcome to replay, or else may run."""
         ask, matcher = slot.ask, self._matcher
+        lead = anyio.current_time() - self._ended_at.get(ask.after, self._began_at)
         if not self._give(slot, matcher.claim(ask)):
             self._unmatched[slot] = ask
         while not (slot.is_replayed or await self._catch_up()):
-            if slot.name or not self._give(slot, matcher.claim_moved(ask, matcher.left)):
-                name, recorded = next(iter(matcher.left.items()))
-                now = difference(recorded, self._unmatched.values())
-                await self.refuse(changed(name, repr(recorded.what), now))
+            if slot.name and slot.record.error:  # later steps may have acted on it
+                slot.is_replayed = True
+            elif slot.name or not self._give(slot, matcher.claim_moved(ask, matcher.left)):
+                await self._stop()
         self._unmatched.pop(slot, None)
+        await self._check()
+        if self._outer.journal is None:
+            raise ValidationError(f"{ask.what!r} cannot be recorded, as its tool has ended")
         if not slot.name:
             slot.name, key = self._identities.new(ask)
-            slot.record = Record(ask, key, (0, 0), self._flow.host.now())
-            if slot.record.has_effect:  # so it is on record before it starts
-                await self._store(slot)
+            slot.record = Record(ask, key, (0, 0), self._flow.host.now(), lead=round(lead, 3))
+            await self._store(slot, is_spare=not slot.record.has_effect)
 
     def _give(self, slot: Slot, name: str | None) -> bool:
         if name:
@@ -97,38 +120,55 @@ class Inner:
             slot.is_replayed = slot.record.is_settled
         return bool(name)
 
+    def _unreached(self) -> Iterator[str]:
+        return (name for name in self._matcher.left if not self._records[name].is_spare)
+
     async def _catch_up(self) -> bool:
         """Other tasks may be about to ask for the recorded steps. Say whether they have."""
         left = self._matcher.left
-        while count := len(left):
-            with anyio.move_on_after(_PATIENCE):
+        while leads := [self._records[name].lead for name in self._unreached()]:
+            count = len(left)
+            with anyio.move_on_after(_PATIENCE + max(leads)):
                 while len(left) == count:
+                    await self._check()
                     await anyio.sleep(0.01)
             if len(left) == count:
                 return False
         return True
 
+    async def _stop(self) -> NoReturn:
+        recorded = self._records[name := next(self._unreached())].ask
+        now = difference(recorded, self._unmatched.values())
+        await self.refuse(changed(name, repr(recorded.what), now))
+
     async def _run(self, slot: Slot, call: Callable[[], Any], is_async: bool) -> None:
         history, key = self._flow.history, slot.record.idempotency_key
-        inner = Inner(self._flow, self._outer, slot.name, key)
-        tokens = current_key.set(key), current_step_key.set(key), current_inner.set(inner)
+        body = partial(result_of, call, is_async, key, kind_of(self._key, slot.ask))
+        tokens = current_key.set(key), current_step_key.set(key)
         try:
-            value = await result_of(call, is_async, key, kind_of(self._key, slot.ask))
+            inner = Inner(self._flow, self._outer, slot.name, key)
+            value = await alone(key, partial(inner.enclose, body))
         except Exception as error:
-            self._end(slot, error=await self._strictly(history.pack_error, slot, error))
-            self._failed.append(slot)
+            if self._outer.fatal or self._outer.pending:  # so it will start again
+                raise
+            outcome = {"error": await self._strictly(history.pack_error, slot, error)}
         else:
-            self._end(slot, value=await self._strictly(history.pack, slot, value))
-            await self._store(slot)
+            outcome = {"value": await self._strictly(history.pack, slot, value)}
         finally:
-            for token in tokens:
-                token.var.reset(token)  # type: ignore[arg-type]
+            current_key.reset(tokens[0])
+            current_step_key.reset(tokens[1])
+        slot.record = slot.record.unfinished()
+        await self._store(slot, ended=(0, 0), ended_at=self._flow.host.now(), **outcome)
 
-    def _end(self, slot: Slot, **outcome: Raw) -> None:
-        slot.record = replace(slot.record, ended=(0, 0), ended_at=self._flow.host.now(), **outcome)
-
-    async def _store(self, slot: Slot) -> None:
+    async def _store(self, slot: Slot, **changes: Any) -> None:
+        slot.record = replace(slot.record, **changes)
         await self._outer.record(slot.name, encode_record(slot.record))
+
+    async def _check(self) -> None:
+        """A framework may catch the error that has ended the job, and go on."""
+        await self._flow.check()
+        if self._outer.fatal:
+            raise self._outer.fatal
 
     async def _strictly(self, function: Callable[..., Any], *arguments: object) -> Any:
         try:
@@ -139,7 +179,9 @@ class Inner:
     @cached_property
     def _records(self) -> dict[str, Record]:
         """Those of earlier runs, in the order that they began."""
-        steps, own = self._flow.host.steps, re.compile(rf"{self._prefix}(\d+)")
+        if f"{self._prefix}0" not in (steps := self._flow.host.steps):
+            return {}
+        own = re.compile(rf"{self._prefix}(\d+)")
         found = sorted((int(name[1]), name[0]) for name in map(own.fullmatch, [*steps]) if name)
         return {name: decoded(name, steps[name], Record) for _, name in found}
 

@@ -45,6 +45,7 @@ class Record(Struct, frozen=True, omit_defaults=True):
     partial: Raw = NOTHING  # what a stream gave before it failed or was cancelled
     until: float | None = None  # of a wait
     topic: str | None = None  # of a wait; its value has the message that it took
+    lead: float = 0.0  # of a step inside a tool: the seconds from the one that it follows
     format: int = 3  # of its value and error
     captured: dict[str, str] = {}  # only in a job of format 2
 
@@ -60,7 +61,9 @@ class Record(Struct, frozen=True, omit_defaults=True):
     def unfinished(self) -> "Record":
         """As it was when it began."""
         kept = (self.ask, self.idempotency_key, self.began, self.began_at)
-        return Record(*kept, until=self.until, topic=self.topic, captured=self.captured)
+        return Record(
+            *kept, until=self.until, topic=self.topic, lead=self.lead, captured=self.captured
+        )
 
     def reopened(self, has_parts: bool) -> "Record":
         is_spare = not (self.has_effect or has_parts)

@@ -64,15 +64,13 @@ class Recording:
     ) -> Any:
         flow, what, given = self.recorder, f"step {name}", (None, (), dict(arguments))
 
+        async def body() -> Any:
+            return await result if isawaitable(result := call()) else result
+
         async def run() -> Any:
-            inner = current_inner.get()
             if isinstance(flow, Flow) and (step := current_step.get()):
-                inner = Inner(flow, step, step.name, step.key)
-            token = current_inner.set(inner)
-            try:
-                return await result if isawaitable(result := call()) else result
-            finally:
-                current_inner.reset(token)
+                return await Inner(flow, step, step.name, step.key).enclose(body)
+            return await body()
 
         work = partial(_to_its_end, run, asyncio.get_running_loop()) if uses_thread else run
         with step_key(f"{self.answer} {(id or '')[-400:]}"):
