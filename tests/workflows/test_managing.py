@@ -288,3 +288,14 @@ async def test_a_jobs_error_says_what_failed_inside_a_task_group():
 
     async with trial(flow) as b:
         assert (await b.death()).message == "LookupError: no such card"
+
+
+async def test_a_stream_that_was_left_shows_the_text_that_had_come():
+    async def flow(job):
+        async with b.runtime.stream("Hi") as stream:
+            return (await anext(stream)).text
+
+    async with trial(flow, lambda request: Answer(["One", "Two"])) as b:
+        assert (await b.queue.result("j")).text == "One"
+        [step] = await b.queue.steps("j")
+    assert step.value["text"].startswith("One") and step.value["reply"] is None

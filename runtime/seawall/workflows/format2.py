@@ -273,9 +273,7 @@ def value_of(record: Record, given: Any) -> Any:
     if what == "stream":
         old = _unpack(packed, _Streamed)
         reply = old.reply and _unpack(old.reply, Reply)
-        return Streamed(
-            old.endpoint, old.model, old.dialect, msgspec.json.encode(old.deltas), reply
-        )
+        return Streamed.of(old, old.deltas, reply)
     if what == "job_result":
         return [{"result": _unpack(packed, JobResult)}]
     return _unpack(packed, _result_type(given[0]) if what.startswith("step ") else None)

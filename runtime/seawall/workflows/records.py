@@ -5,10 +5,11 @@ such as an agent's turns or an inner `step:N`, has that and a colon in front. `p
 patch that the job has, and `timer:N` tells of the loop's own timers.
 """
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from hashlib import sha256
-from typing import TypeVar
+from typing import Any, Self, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -20,7 +21,7 @@ from seawall_machines.jobs.matching import Ask
 from seawall_machines.jobs.timeline import Event, Place
 
 from ..agents.journal import Journal, decoded
-from ..apis.conversation import Reply
+from ..apis.conversation import Delta, Reply
 from ..apis.embeddings.vectors import Embeddings
 
 T = TypeVar("T")
@@ -91,8 +92,18 @@ class Streamed(Struct, frozen=True):
     endpoint: str
     model: str
     dialect: Dialect
-    deltas: bytes  # their JSON, as thousands of small records would be slow to store
+    packed: bytes  # its deltas, whose events are many and nearly alike
     reply: Reply | None  # if it was read to its end
+    text: str  # or else what had come, for people to read
+
+    @classmethod
+    def of(cls, source: Any, deltas: list[Delta], reply: Reply | None) -> Self:
+        packed = zlib.compress(msgspec.msgpack.encode(deltas), zlib.Z_BEST_SPEED)
+        text = "" if reply else "".join(delta.text for delta in deltas)
+        return cls(source.endpoint, source.model, source.dialect, packed, reply, text)
+
+    def deltas(self) -> list[Delta]:
+        return msgspec.msgpack.decode(zlib.decompress(self.packed), type=list[Delta])
 
 
 def timings_in(steps: Mapping[str, bytes]) -> dict[str, Timing]:

@@ -5,7 +5,6 @@ from contextvars import ContextVar
 from typing import Any, Self
 
 import anyio
-import msgspec
 
 from seawall_machines.config import Dialect
 from seawall_machines.failures.errors import ValidationError
@@ -54,7 +53,7 @@ class RecordedStream:
                 source = await self._connect(slot)
             elif kept := record.value or record.partial:
                 source = streamed = flow.history.value_of(slot, kept)
-                self.arrived.extend(msgspec.json.decode(streamed.deltas, type=list[Delta]))
+                self.arrived.extend(streamed.deltas())
                 self._was_left = bool(record.value) and streamed.reply is None
             else:  # it did not open
                 source = await flow.recall(slot)
@@ -136,9 +135,7 @@ class RecordedStream:
                 return
             with flow.unrecorded(slot):
                 await self._stream.aclose()
-            reply = self._reply and storable(self._reply)
-            deltas = msgspec.json.encode(self._deltas)
-            kept = Streamed(self.endpoint, self.model, self.dialect, deltas, reply)
+            kept = Streamed.of(self, self._deltas, self._reply and storable(self._reply))
             if error is None:
                 self._reply = (await flow.keep(slot, kept)).reply
                 return
