@@ -36,13 +36,14 @@ async def alone(key: str, call: Callable[[], Awaitable[T]]) -> T:
         del _awaited[key]
 
 
-async def result_of(call: Callable[[], object], is_async: bool, key: str, kind: str) -> object:
-    """`key` is the call's idempotency key, and `kind` is shared by the calls that are like it."""
-    result = call() if is_async else await _in_thread(call, key, kind)
+async def result_of(call: Callable[[], object], thread: tuple[str, str] | None = None) -> object:
+    """With `thread`, which has its key and its kind, the call is made in one."""
+    result = await _in_thread(call, *thread) if thread else call()
     return await result if isawaitable(result) else result
 
 
 async def _in_thread(call: Callable[[], object], key: str, kind: str) -> object:
+    """`key` is the call's idempotency key, and `kind` is shared by the calls that are like it."""
     await threads_ended([kind])
     if result := left_by(key):
         return result[0]

@@ -75,13 +75,13 @@ async def run_step(
 ) -> object:
     """Like a tool, it starts again when an agent inside it has had a decision."""
     key = slot.record.idempotency_key
-    attempt = partial(result_of, call, is_async, key, kind_of(flow.host.key, slot.ask))
+    thread = None if is_async else (key, kind_of(flow.host.key, slot.ask))
     while True:
         token = current_key.set(key)
         with enter_step(slot.name, name, key, flow.host, Budget(_INNER_TURNS)) as inner:
             inner.inbox = flow
             try:
-                result = await alone(key, attempt)
+                result = await alone(key, partial(result_of, call, thread))
                 if not (inner.pending and inner.inbox):
                     return result
             except Exception:

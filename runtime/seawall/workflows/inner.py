@@ -143,7 +143,7 @@ class Inner:
 
     async def _run(self, slot: Slot, call: Callable[[], Any], is_async: bool) -> None:
         history, key = self._flow.history, slot.record.idempotency_key
-        body = partial(result_of, call, is_async, key, kind_of(self._key, slot.ask))
+        body = partial(result_of, call, None if is_async else (key, kind_of(self._key, slot.ask)))
         tokens = current_key.set(key), current_step_key.set(key)
         try:
             inner = Inner(self._flow, self._outer, slot.name, key)

@@ -142,4 +142,4 @@ async def _run(
     named = shape.convert(arguments)
     placed = [named.pop(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_ONLY]
     call, key = partial(function, *placed, **named), current_key.get()
-    return await result_of(call, inspect.iscoroutinefunction(function), key, key)
+    return await result_of(call, None if inspect.iscoroutinefunction(function) else (key, key))

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from functools import cache, partial
-from inspect import isawaitable
 from typing import Any, NoReturn, TypeVar, cast
 from weakref import ref
 
 from seawall_machines.failures.errors import ValidationError
 
+from ...agents.effects import result_of
 from ...agents.lookalikes import step_key
 from ...agents.nesting import current_step
 from ...agents.tools.functions import scalar
@@ -64,13 +64,12 @@ class Recording:
     ) -> Any:
         flow, what, given = self.recorder, f"step {name}", (None, (), dict(arguments))
 
-        async def body() -> Any:
-            return await result if isawaitable(result := call()) else result
-
         async def run() -> Any:
             if isinstance(flow, Flow) and (step := current_step.get()):
-                return await Inner(flow, step, step.name, step.key).enclose(body)
-            return await body()
+                return await Inner(flow, step, step.name, step.key).enclose(
+                    partial(result_of, call)
+                )
+            return await result_of(call)
 
         work = partial(_to_its_end, run, asyncio.get_running_loop()) if uses_thread else run
         with step_key(f"{self.answer} {(id or '')[-400:]}"):
