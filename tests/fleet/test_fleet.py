@@ -121,7 +121,6 @@ async def test_calls_go_on_while_the_store_is_away_and_it_is_rejoined(redis_serv
 
 
 async def test_calls_go_on_while_the_store_hangs(redis_server, monkeypatch):
-    monkeypatch.setattr("seawall.fleet.fleet._GRACE", 0.6)
     monkeypatch.setattr("seawall.fleet.script._PATIENCE", 600)
     a = Provider(default=Answer("ok", delay=0.05))
     async with fleet(2, redis_server.url, {"a": a}, max_concurrency=4) as runtimes:
