@@ -9,7 +9,7 @@ import random
 import sys
 from collections import Counter, defaultdict
 from contextlib import closing, suppress
-from itertools import count
+from itertools import count, cycle
 
 import anyio
 
@@ -19,6 +19,7 @@ from seawall.lab.harness.virtual import run_virtually
 from seawall.workers.testing import MemoryStore
 from tests.support import running
 from tests.workflows.programs import Declined, Program, edited, generate
+from tests.workflows.support import stall
 
 EDITS = ("insert", "beside", "remove", "argument", "reverse", "wrap", "patch")
 
@@ -65,6 +66,8 @@ class World:
     def __init__(self, seed, loop, crashes, edit):
         self.rng, self.loop, self.crashes = random.Random(seed), loop, crashes
         self.tree = generate(self.rng)
+        # A third of the machines are busy. No stall is as long as the shortest timer.
+        self.stalls = cycle([0] * (19 + seed % 11) + [0.009]) if seed % 3 == 1 else None
         self.latencies = self.rng.choice([(0,), (0.001,), (0, 0.001, 0.01, 0.03)])
         self.deploy = edit and edited(self.tree, random.Random(f"{seed} {crashes}"), edit)
         self.points, self.serials, self.faults = 0, count(), []
@@ -126,6 +129,8 @@ class World:
     async def live(self):
         if self.loop == "asyncio":
             let_spinning_take_time(asyncio.get_running_loop().clock)
+        if self.stalls:
+            stall(self.stalls.__next__)
         provider = Provider(default=lambda request: Answer(f"#{next(self.serials)}", delay=0.05))
         with closing(MemoryStore()) as self.store:
             queue = seawall.JobQueue(self.store)

@@ -1,8 +1,12 @@
+import asyncio
+import time
 from contextlib import asynccontextmanager
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
+import sniffio
+import trio
 
 import seawall
 from seawall.lab import Answer, Provider
@@ -83,3 +87,21 @@ def effects():
         return len(done)
 
     return done, do
+
+
+def stall(seconds):
+    """Make a virtual clock jump by `seconds()` whenever it is read, as a busy machine's does."""
+    if sniffio.current_async_library() == "trio":
+        clock, name = trio.lowlevel.current_clock(), "current_time"
+        jump = clock.jump
+    else:
+        clock, name = asyncio.get_running_loop(), "time"
+
+        def jump(by):
+            clock.clock.now += by
+
+    def stalling(read):
+        return lambda: jump(seconds()) or read()
+
+    setattr(clock, name, stalling(getattr(clock, name)))
+    time.time = stalling(time.time)  # which the virtual run restores

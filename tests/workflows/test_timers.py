@@ -3,6 +3,7 @@
 import asyncio
 import random
 from contextlib import suppress
+from itertools import count
 
 import anyio
 import pytest
@@ -12,7 +13,7 @@ from seawall import receive, step
 from seawall.lab.harness.virtual import run_virtually
 from seawall.workers.held import Held
 from tests.workers.support import tool_turns
-from tests.workflows.support import effects, trial
+from tests.workflows.support import effects, stall, trial
 
 both_loops = pytest.mark.parametrize("on", ["trio", "asyncio"])
 
@@ -303,3 +304,67 @@ def test_anyios_timeout_round_gather_fires_as_a_result_is_being_stored(monkeypat
 
     monkeypatch.setattr(Held, "stored", slowly)
     assert live("asyncio", flow) == "true" and done == ["a"]
+
+
+def stalled(seconds, moment):
+    """Stall at that reading of the clock from now on. Gives the count of readings."""
+    readings = count()
+    stall(lambda: seconds * (next(readings) == moment))
+    return readings
+
+
+@both_loops
+@pytest.mark.slow
+def test_a_timeout_fires_whenever_the_machine_stalls(on):
+    def ending(moment):
+        async def flow(job):
+            readings = stalled(0.02, moment)
+            with anyio.move_on_after(0.01):
+                await step(anyio.sleep, 0.1)
+                return "in time", 0
+            return "late", next(readings)
+
+        return live(on, flow, lambda b: b.queue.result("j")).output
+
+    _, readings = ending(None)
+    assert {ending(moment)[0] for moment in range(readings)} == {"late"}
+
+
+@both_loops
+@pytest.mark.parametrize("moment", range(8))
+def test_timeouts_of_one_length_keep_their_order_when_a_replay_stalls(on, moment):
+    runs = []
+
+    async def one(name):
+        if name == "a" and len(runs) > 1:
+            stalled(0.02, moment)
+        with anyio.move_on_after(0.2):
+            await anyio.sleep_forever()
+        runs[-1].append(name)
+
+    async def flow(job):
+        runs.append([])
+        async with anyio.create_task_group() as tasks:
+            for name in "abc":
+                tasks.start_soon(one, name)
+        await receive()
+
+    live(on, flow)
+    assert runs[0] == runs[1]
+
+
+@both_loops
+def test_a_slow_replay_fires_no_timeout_that_the_first_run_beat(on):
+    runs = []
+
+    async def flow(job):
+        runs.append(job)
+        with anyio.fail_after(1):
+            await step(str, "a")
+            stalled(2 * (len(runs) > 1), 0)
+            for _ in range(3):
+                await anyio.lowlevel.checkpoint()
+            await step(str, "b")
+        return await receive()
+
+    assert live(on, flow, lambda b: b.reply("end")) == "end" and len(runs) == 2

@@ -58,10 +58,13 @@ class Tasks:
 
     def find_timers(self, task: Any) -> None:
         """Trio tells nobody of a deadline, and has no public way to list a task's scopes."""
-        status = None if self.is_asyncio or task not in self.parents else task._cancel_status
+        if self.is_asyncio or self.timers.is_over or task not in self.parents:
+            return
+        status = task._cancel_status
         while status and status._scope not in (self._bounds[task], self._bounds[None]):
             timer = self._scopes.get(scope := status._scope)
-            if scope.deadline not in (inf, timer and timer.deadline) and not scope.cancel_called:
+            # The public `cancel_called` would look at the clock, and fire it out of turn.
+            if scope.deadline not in (inf, timer and timer.deadline) and not scope._cancel_called:
                 self._scopes[scope] = timer = TrioTimer(scope, task.context, bool(timer))
                 self.timers.add(timer)
                 _with_timers.get().add(self.timers)
@@ -154,7 +157,7 @@ class _Instrument:
             tasks.started(task, self._trio.lowlevel.current_task())
 
     def after_io_wait(self, timeout: float) -> None:
-        """Trio's next move is to cancel the scopes whose time has come."""
+        """Trio's next move is to run its tasks."""
         for timers in [*self._with_timers]:
             if timers.is_over:
                 self._with_timers.remove(timers)

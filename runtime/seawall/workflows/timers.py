@@ -19,7 +19,8 @@ from .identity import last_step
 from .records import TimerMark, Timing
 
 _BLUR = 0.002  # seconds, between setting a timer and its being seen
-_NEAR = 0.005  # between trio's wait for IO and its look at the deadlines
+_STALL = 0.1  # the same on a busy machine
+_NEAR = 0.005  # for a pass of trio's loop, in which the code may ask a scope if it is cancelled
 _ASIDE = 1e9  # added to a deadline that is held, so that the code can still move it
 
 
@@ -31,8 +32,10 @@ class Timer:
         self.when = when  # by the loop's clock
         self.mark = TimerMark(context.get(last_step, ""), round(when - anyio.current_time(), 3))
 
-    def lasts(self, seconds: float) -> bool:
-        return abs(self.mark.seconds - seconds) <= _BLUR
+    def lasts(self, mark: TimerMark) -> bool:
+        """Whether it is as long as that one. In the same place, a stall may have cut it short."""
+        has_its_place = (self.mark.after, self.mark.number) == (mark.after, mark.number)
+        return -_BLUR <= mark.seconds - self.mark.seconds <= (_STALL if has_its_place else _BLUR)
 
     @property
     def is_set(self) -> bool:
@@ -42,7 +45,7 @@ class Timer:
         raise NotImplementedError
 
     def hold(self, is_held: bool) -> None:
-        """Keep it from firing by itself, as its time is near."""
+        """Keep the code from firing it with a look at its scope, as its time is near."""
 
 
 class AsyncioTimer(Timer):
@@ -71,11 +74,15 @@ class AsyncioTimer(Timer):
 
 
 class TrioTimer(Timer):
+    """Its deadline is taken off trio's list, so it never fires by itself. Code still sees it."""
+
     def __init__(self, scope: Any, context: Context, is_moved: bool) -> None:
         if is_moved and scope.deadline > anyio.current_time() + _ASIDE / 2:
             scope.deadline -= _ASIDE
         super().__init__(scope.deadline, context)
         self._scope, self.deadline = scope, scope.deadline
+        scope.deadline = inf
+        scope._deadline = self.deadline
 
     @property
     def is_set(self) -> bool:
@@ -90,7 +97,7 @@ class TrioTimer(Timer):
 
 
 class Timers:
-    """`on_change` is called when one is near or due, or is set during the replay."""
+    """`on_change` is called when one is due, or is set and might otherwise be overlooked."""
 
     def __init__(self, is_replaying: bool, on_change: Callable[[], None]) -> None:
         self.is_replaying, self._on_change = is_replaying, on_change
@@ -112,7 +119,7 @@ class Timers:
         heapq.heappush(self._later, entry := (timer.when, next(self._serial), timer))
         if isinstance(timer, TrioTimer):
             heapq.heappush(self._free, entry)
-        if self.is_replaying:
+        if self.is_replaying or (isinstance(timer, TrioTimer) and self._later[0] is entry):
             self._on_change()
 
     def hold_near(self, now: float) -> None:
@@ -120,7 +127,6 @@ class Timers:
         while self._free and self._free[0][0] <= now + _NEAR:
             if (timer := heapq.heappop(self._free)[2]).is_set:
                 timer.hold(True)
-                self._on_change()
 
     def ring(self, timer: Timer) -> None:
         if self.is_over:
@@ -143,7 +149,7 @@ class Timers:
         """
         if mark := timing.fired:
             timer = self._nearest(mark, self.after(mark.after))
-            if timer and not timer.lasts(mark.seconds):
+            if timer and not timer.lasts(mark):
                 same = (each for each in self.after(mark.after) if each.mark.number == mark.number)
                 timer = (is_behind and next(same, None)) or self.due(mark.after)
             if timer:
@@ -153,14 +159,14 @@ class Timers:
             others = [timer for timer in self.after(mark.after) if timer.until is None]
             same = (each for each in others if each.mark.number == mark.number)
             timer = self._nearest(mark, others) or self.moved(mark)
-            if timer := timer if timer and timer.lasts(mark.seconds) else next(same, timer):
+            if timer := timer if timer and timer.lasts(mark) else next(same, timer):
                 timer.until = until
         return True
 
     def _nearest(self, mark: TimerMark, timers: Iterable[Timer]) -> Timer | None:
         def distance(timer: Timer) -> tuple[float, bool]:
-            gap = abs(timer.mark.seconds - mark.seconds)
-            return gap * (gap > _BLUR), timer.mark.number != mark.number
+            gap = 0 if timer.lasts(mark) else abs(timer.mark.seconds - mark.seconds)
+            return gap, timer.mark.number != mark.number
 
         ranked = []
         for timer in timers:
@@ -171,24 +177,25 @@ class Timers:
 
     def moved(self, mark: TimerMark) -> Timer | None:
         """The only one of that length, which a deploy may have put after another step."""
-        timers = [timer for timer in self if timer.lasts(mark.seconds)]
+        timers = [timer for timer in self if timer.lasts(mark)]
         return timers[0] if len(timers) == 1 else None
 
     def due(self, after: str | None = None) -> Timer | None:
-        """The first whose time has come."""
-        self.next_at()
+        """The first of those that have been collected."""
         while self._due and not next(iter(self._due)).is_set:
             del self._due[next(iter(self._due))]
         return next((t for t in self._due if t.is_set and after in (None, t.mark.after)), None)
 
-    def next_at(self) -> float:
-        """When the next will be due."""
-        while self._later:
-            when, _, timer = self._later[0]
-            if timer.is_set and when > anyio.current_time():
-                return when
+    def collect(self) -> None:
+        """Put aside those whose time has come, until each has its turn."""
+        while self._later and self.next_at() <= anyio.current_time():
             self._due[heapq.heappop(self._later)[2]] = None
-        return inf
+
+    def next_at(self) -> float:
+        """When the next will be due. That is past if it has come since the last collection."""
+        while self._later and not self._later[0][2].is_set:
+            heapq.heappop(self._later)
+        return self._later[0][0] if self._later else inf
 
     def fire(self, timer: Timer) -> None:
         timer.has_fired = True
@@ -201,11 +208,13 @@ class Timers:
             if timer.until is not None:
                 timer.when = anyio.current_time() + timer.until - now
                 heapq.heappush(self._later, (timer.when, next(self._serial), timer))
+        self.collect()
 
     def end(self) -> None:
         """The run's code may sleep as it unwinds."""
         self.is_over = True
         for timer in [*self]:
             timer.hold(False)
+        self.collect()
         while timer_due := self.due():
             self.fire(timer_due)

@@ -90,7 +90,7 @@ class Turns:
         """Wait for its outcome's turn. A step that is sure of its outcome outlasts a cancel."""
         self._turns += 1
         is_next = self.timeline.next == ("outcome", slot.name)
-        is_alone = len(self.tasks.parents) == 1 and self._turns % _RUN
+        is_alone = len(self.tasks.parents) == 1 and self._turns % _RUN and not self.timers.due()
         if not ((is_next and is_alone) or self.is_over):
             self._ready[slot.name] = event = anyio.Event()
             try:
@@ -181,6 +181,7 @@ class Turns:
         It also returns when `has_arrived`.
         """
         while True:
+            self.timers.collect()
             await self.settle()
             self._stirred = stirred = anyio.Event()
             self._is_unsettled = False
@@ -209,7 +210,7 @@ class Turns:
                 return []
 
     async def settle(self) -> None:
-        """Let tasks react. A lone one is waited for only if it may be about to set a timer."""
+        """Let tasks react. A lone one is waited for only if it may soon set or end a timer."""
         quiet = 0
         while quiet < _SETTLE and (len(self.tasks.parents) > 1 or self._is_timer_next()):
             stirs = self._stirs
@@ -232,7 +233,8 @@ class Turns:
         return changed(name, repr(recorded.what), difference(recorded, asks))
 
     def _is_timer_next(self) -> bool:
-        return (event := self.timeline.next) is not None and event[0] == "timer"
+        kind, _ = self.timeline.next or ("", "")
+        return kind == "timer" or self.timers.due() is not None
 
     def _is_holding(self) -> bool:
         is_unwinding = self._is_unsettled or bool(self._shields)
