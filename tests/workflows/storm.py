@@ -19,7 +19,7 @@ from seawall.lab.harness.virtual import run_virtually
 from seawall.workers.testing import MemoryStore
 from tests.support import running
 from tests.workflows.programs import Declined, Program, edited, generate
-from tests.workflows.support import stall
+from tests.workflows.support import let_spinning_take_time, stall
 
 EDITS = ("insert", "beside", "remove", "argument", "reverse", "wrap", "patch")
 
@@ -171,12 +171,6 @@ class World:
             except seawall.ValidationError:  # it has succeeded
                 return
             self.sent.append(f"said {number}")
-
-
-def let_spinning_take_time(clock):
-    """anyio cancels asyncio's own tasks on every pass of the loop, for as long as they last."""
-    select, spins = clock.select, count(1)
-    clock.select = lambda timeout: select(timeout or (0 if next(spins) % 200 else 0.002))
 
 
 def run(seed, loop, crashes=(), edit=None):

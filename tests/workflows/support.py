@@ -89,6 +89,12 @@ def effects():
     return done, do
 
 
+def let_spinning_take_time(clock):
+    """anyio cancels asyncio's own tasks on every pass of the loop, for as long as they last."""
+    select, spins = clock.select, count(1)
+    clock.select = lambda timeout: select(timeout or (0 if next(spins) % 200 else 0.002))
+
+
 def stall(seconds):
     """Make a virtual clock jump by `seconds()` whenever it is read, as a busy machine's does."""
     if sniffio.current_async_library() == "trio":

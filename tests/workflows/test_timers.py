@@ -7,13 +7,14 @@ from itertools import count
 
 import anyio
 import pytest
+import trio
 
 import seawall
 from seawall import receive, step
 from seawall.lab.harness.virtual import run_virtually
-from seawall.workers.held import Held
+from seawall.workers.testing import MemoryStore
 from tests.workers.support import tool_turns
-from tests.workflows.support import effects, stall, trial
+from tests.workflows.support import effects, let_spinning_take_time, stall, trial
 
 both_loops = pytest.mark.parametrize("on", ["trio", "asyncio"])
 
@@ -26,6 +27,23 @@ def live(on, flow, script=lambda b: b.reply(None), respond=None):
                 return await script(b)
 
     return run_virtually(main, on, 0)
+
+
+@pytest.fixture
+def slow_store(monkeypatch):
+    commit = MemoryStore._commit
+
+    async def slowly(self, writes, claims):
+        await anyio.sleep(0.3 * any(write.steps for write in writes))
+        return await commit(self, writes, claims)
+
+    monkeypatch.setattr(MemoryStore, "_commit", slowly)
+
+
+async def seconds_taken(b):
+    began = b.queue.store.now()
+    await b.queue.result("j")
+    return b.queue.store.now() - began
 
 
 async def quote():
@@ -287,22 +305,26 @@ def test_a_new_timeout_does_not_fire_for_a_sleep_that_is_about_to_be_set(on):
 
 
 @pytest.mark.parametrize("others", [0, 1])
-def test_anyios_timeout_round_gather_fires_as_a_result_is_being_stored(monkeypatch, others):
-    (done, do), stored, scopes = effects(), Held.stored, []
+def test_anyios_scope_round_gather_is_cancelled_as_a_result_is_being_stored(slow_store, others):
+    done = []
 
-    async def slowly(self, name):
-        while not scopes[-1].cancel_called:
-            await anyio.sleep(2)
-        await stored(self, name)
+    async def work():
+        await anyio.sleep(1.1)
+        done.append("a")
+
+    async def cancel(scope):
+        await step(anyio.sleep, 1)
+        scope.cancel()
 
     async def flow(job):
-        with anyio.move_on_after(1) as scope:
-            scopes.append(scope)
-            await asyncio.gather(step(do, "a"), *[asyncio.sleep(0) for _ in range(others)])
+        let_spinning_take_time(asyncio.get_running_loop().clock)
+        async with anyio.create_task_group() as tasks:
+            with anyio.CancelScope() as scope:
+                tasks.start_soon(cancel, scope)
+                await asyncio.gather(step(work), *[asyncio.sleep(0) for _ in range(others)])
         await receive()
         return scope.cancelled_caught
 
-    monkeypatch.setattr(Held, "stored", slowly)
     assert live("asyncio", flow) == "true" and done == ["a"]
 
 
@@ -368,3 +390,90 @@ def test_a_slow_replay_fires_no_timeout_that_the_first_run_beat(on):
         return await receive()
 
     assert live(on, flow, lambda b: b.reply("end")) == "end" and len(runs) == 2
+
+
+@both_loops
+@pytest.mark.parametrize("change", [5, -5])
+def test_a_deadline_that_is_moved_after_a_wait_counts_that_wait(on, change):
+    async def flow(job):
+        with anyio.move_on_after(3600) as scope:
+            for _ in range(3):
+                await seawall.sleep(600)
+                scope.deadline += 60 * change
+            await receive()
+
+    assert live(on, flow, seconds_taken) == pytest.approx(3600 + 180 * change, abs=1)
+
+
+def test_asyncios_deadline_that_is_moved_after_a_wait_counts_that_wait():
+    async def flow(job):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(3600) as timeout:
+                await seawall.sleep(600)
+                timeout.reschedule(timeout.when() + 300)
+                await receive()
+
+    assert live("asyncio", flow, seconds_taken) == pytest.approx(3900, abs=1)
+
+
+@both_loops
+def test_a_timeout_keeps_its_end_when_a_deploy_makes_it_brief(on):
+    runs = []
+
+    async def flow(job):
+        runs.append(job)
+        with anyio.move_on_after(3600 if len(runs) == 1 else 1):
+            await seawall.sleep(600)
+            await step(anyio.sleep, 2)
+            await receive()
+
+    assert live(on, flow, seconds_taken) == pytest.approx(3600, abs=1)
+
+
+def test_an_idle_timeout_that_comes_as_a_result_is_being_stored_can_be_put_back(slow_store):
+    async def flow(job):
+        async with asyncio.timeout(1) as timeout:
+            for _ in range(3):
+                await step(anyio.sleep, 0.9)
+                timeout.reschedule(anyio.current_time() + 1)
+        return await receive()
+
+    async def script(b):
+        return await b.reply("end"), (await b.queue.get("j")).errors
+
+    assert live("asyncio", flow, script) == ("end", ())
+
+
+@both_loops
+def test_no_step_starts_after_its_timeout(on, slow_store):
+    done, do = effects()
+
+    async def flow(job):
+        with anyio.move_on_after(1):
+            for number in count():
+                await step(do, number)
+        return await receive()
+
+    assert live(on, flow, lambda b: b.reply("end")) == "end" and done == [0, 1, 2, 3]
+
+
+def test_work_that_outlasts_two_timeouts_on_a_replay_does_not_swap_them():
+    """On trio a timer is seen only at its task's next wait, so that work hides its length."""
+    runs = []
+
+    async def flow(job):
+        jump = trio.lowlevel.current_clock().jump
+        with anyio.move_on_after(1.5):
+            jump(2 * len(runs))
+            with anyio.move_on_after(1) as inner:
+                jump(2 * len(runs))
+                if not runs:  # another job holds the loop
+                    trio.lowlevel.current_trio_token().run_sync_soon(jump, 3)
+                await anyio.sleep(0.3)
+                await step(quote)
+        runs.append(inner.cancelled_caught)
+        await step(str, inner.cancelled_caught)
+        await receive()
+
+    live("trio", flow)
+    assert runs == [True, True]

@@ -146,6 +146,9 @@ class Flow:
         await self.check()
         slot.is_harmless = not slot.name
         self.history.begin(slot, self.turns.timeline.now())
+        if self.turns.timers.due():  # once it is on record, so that a replay cancels it too
+            await self.turns.let_timers_fire(slot)
+            await self.check()
         self.turns.set_working(slot, True)
         if slot.record.has_effect:  # so it is on record before it starts
             await self.host.begun(slot.name)

@@ -4,6 +4,7 @@ When one fires is part of how a race ends. So none fires by itself: each takes a
 recorded. A replay fires it in that turn, with no wait.
 """
 
+import asyncio
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -44,6 +45,10 @@ class Timer:
     def fire(self) -> None:
         raise NotImplementedError
 
+    def move(self, when: float) -> None:
+        """Also in its scope, from which the code may work out another deadline."""
+        raise NotImplementedError
+
     def hold(self, is_held: bool) -> None:
         """Keep the code from firing it with a look at its scope, as its time is near."""
 
@@ -56,6 +61,7 @@ class AsyncioTimer(Timer):
     def __init__(self, timers: "Timers", when: float, call: tuple[Any, ...], context: Any) -> None:
         super().__init__(when, own := copy_context())
         self._timers, self._call, self._context = timers, call, context or own
+        self._scope: Any = getattr(call[0], "__self__", None)
 
     def __call__(self) -> None:
         self._timers.ring(self)
@@ -66,11 +72,17 @@ class AsyncioTimer(Timer):
 
     def fire(self) -> None:
         self.handle.cancel()
-        scope = getattr(self._call[0], "__self__", None)
-        if isinstance(scope, anyio.CancelScope):  # which would look at the clock again
-            scope.deadline = min(scope.deadline, anyio.current_time())
+        if isinstance(self._scope, anyio.CancelScope):  # which would look at the clock again
+            self._scope.deadline = min(self._scope.deadline, anyio.current_time())
         else:
             self._context.copy().run(*self._call)
+
+    def move(self, when: float) -> None:
+        self.when = when
+        # Their public ways would set a timer that is not the workflow's.
+        for kind, field in (anyio.CancelScope, "_deadline"), (asyncio.Timeout, "_when"):
+            if isinstance(self._scope, kind):
+                setattr(self._scope, field, when)
 
 
 class TrioTimer(Timer):
@@ -80,9 +92,8 @@ class TrioTimer(Timer):
         if is_moved and scope.deadline > anyio.current_time() + _ASIDE / 2:
             scope.deadline -= _ASIDE
         super().__init__(scope.deadline, context)
-        self._scope, self.deadline = scope, scope.deadline
-        scope.deadline = inf
-        scope._deadline = self.deadline
+        self._scope = scope
+        self.move(self.when)
 
     @property
     def is_set(self) -> bool:
@@ -91,6 +102,10 @@ class TrioTimer(Timer):
 
     def fire(self) -> None:
         self._scope.deadline = self.deadline = min(self.when, anyio.current_time())
+
+    def move(self, when: float) -> None:
+        self._scope.deadline = inf
+        self._scope._deadline = self.deadline = self.when = when
 
     def hold(self, is_held: bool) -> None:
         self._scope.deadline = self.deadline = self.when + _ASIDE * is_held
@@ -116,11 +131,14 @@ class Timers:
         self._counts[after := timer.mark.after] += 1
         timer.mark = replace(timer.mark, number=self._counts[after])
         self._by_step[after][timer] = None
+        self._schedule(timer)
+        if self.is_replaying or (isinstance(timer, TrioTimer) and self._later[0][2] is timer):
+            self._on_change()
+
+    def _schedule(self, timer: Timer) -> None:
         heapq.heappush(self._later, entry := (timer.when, next(self._serial), timer))
         if isinstance(timer, TrioTimer):
             heapq.heappush(self._free, entry)
-        if self.is_replaying or (isinstance(timer, TrioTimer) and self._later[0] is entry):
-            self._on_change()
 
     def hold_near(self, now: float) -> None:
         """Only then, so that the code sees the deadline that it set."""
@@ -131,7 +149,8 @@ class Timers:
     def ring(self, timer: Timer) -> None:
         if self.is_over:
             return self.fire(timer)
-        self._due[timer] = None
+        if timer.until is None:  # or else its time has been moved
+            self._due[timer] = None
         self._on_change()
 
     def after(self, step: str) -> Iterator[Timer]:
@@ -150,8 +169,9 @@ class Timers:
         if mark := timing.fired:
             timer = self._nearest(mark, self.after(mark.after))
             if timer and not timer.lasts(mark):
-                same = (each for each in self.after(mark.after) if each.mark.number == mark.number)
-                timer = (is_behind and next(same, None)) or self.due(mark.after)
+                own = [each for each in self.after(mark.after) if each.mark.number == mark.number]
+                likely = own or self.after(mark.after)
+                timer = next((t for t in likely if (own and is_behind) or t in self._due), None)
             if timer:
                 self.fire(timer)
             return bool(timer)
@@ -180,11 +200,11 @@ class Timers:
         timers = [timer for timer in self if timer.lasts(mark)]
         return timers[0] if len(timers) == 1 else None
 
-    def due(self, after: str | None = None) -> Timer | None:
+    def due(self) -> Timer | None:
         """The first of those that have been collected."""
         while self._due and not next(iter(self._due)).is_set:
             del self._due[next(iter(self._due))]
-        return next((t for t in self._due if t.is_set and after in (None, t.mark.after)), None)
+        return next(iter(self._due), None)
 
     def collect(self) -> None:
         """Put aside those whose time has come, until each has its turn."""
@@ -193,9 +213,12 @@ class Timers:
 
     def next_at(self) -> float:
         """When the next will be due. That is past if it has come since the last collection."""
-        while self._later and not self._later[0][2].is_set:
+        while self._later:
+            when, _, timer = self._later[0]
+            if timer.is_set and when == timer.when:
+                return when
             heapq.heappop(self._later)
-        return self._later[0][0] if self._later else inf
+        return inf
 
     def fire(self, timer: Timer) -> None:
         timer.has_fired = True
@@ -206,8 +229,9 @@ class Timers:
         self.is_replaying = False
         for timer in [*self]:
             if timer.until is not None:
-                timer.when = anyio.current_time() + timer.until - now
-                heapq.heappush(self._later, (timer.when, next(self._serial), timer))
+                timer.move(anyio.current_time() + timer.until - now)
+                self._due.pop(timer, None)
+                self._schedule(timer)
         self.collect()
 
     def end(self) -> None:

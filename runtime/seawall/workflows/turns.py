@@ -54,7 +54,7 @@ class Turns:
         self._is_impatient = False  # the replay has been stuck before, and has gone on
         self.unmatched: dict[Slot, anyio.Event] = {}
         self._records, self._timings, self._now, self._note = records, timings, now, note
-        self._held: dict[Slot, anyio.Event] = {}  # in flight when an earlier run ended
+        self._held: dict[Slot, anyio.Event] = {}  # on record, and yet to start in this run
         self._ready: dict[str, anyio.Event] = {}  # for their turns, by name
         self._blocked: dict[anyio.Event, Any] = {}  # the task that awaits each
         self._shields: set[anyio.CancelScope] = set()
@@ -71,7 +71,7 @@ class Turns:
     def stir(self) -> None:
         self._stirs += 1
         self._is_lively = True
-        if self._blocked or self.is_closed or self.timers.is_replaying:
+        if self._blocked or self.is_closed or self.timers.is_replaying or self.timers.due():
             self._stirred.set()
 
     async def place(self, slot: Slot) -> None:
@@ -79,12 +79,20 @@ class Turns:
         if (name := self.matcher.claim(slot.ask)) is not None:
             self._give(slot, name)
         while not (slot.is_replayed or self.is_over) and self._is_holding():
-            queue = self._held if slot.name else self.unmatched
-            queue[slot] = event = anyio.Event()
-            try:
-                await self.block(event)
-            finally:
-                queue.pop(slot, None)
+            await self._hold(slot)
+
+    async def let_timers_fire(self, slot: Slot) -> None:
+        """Or else one quick step after another would put a timeout off for good."""
+        while self.timers.due() and not self.is_over:
+            await self._hold(slot)
+
+    async def _hold(self, slot: Slot) -> None:
+        queue = self._held if slot.name else self.unmatched
+        queue[slot] = event = anyio.Event()
+        try:
+            await self.block(event)
+        finally:
+            queue.pop(slot, None)
 
     async def turn(self, slot: Slot, is_sure: bool) -> None:
         """Wait for its outcome's turn. A step that is sure of its outcome outlasts a cancel."""
@@ -234,7 +242,7 @@ class Turns:
 
     def _is_timer_next(self) -> bool:
         kind, _ = self.timeline.next or ("", "")
-        return kind == "timer" or self.timers.due() is not None
+        return kind == "timer" or bool(self.timers.due())
 
     def _is_holding(self) -> bool:
         is_unwinding = self._is_unsettled or bool(self._shields)
@@ -262,11 +270,12 @@ class Turns:
         if not (is_replaying or self.is_closed):
             if self.timers.is_replaying:
                 self.timers.release(self._now())
-            if self._fire_due():
+            # A step that has its outcome would return, into a timeout that had already fired.
+            if not self.timeline.next and self._fire_due():
                 return True
         if self.unmatched and self._rematch(self.timeline.due_to_begin()):
             return True
-        if (self._held or self.unmatched) and not self._is_holding():
+        if (self._held or self.unmatched) and not (self._is_holding() or self.timers.due()):
             for event in (*self._held.values(), *self.unmatched.values()):
                 event.set()
             return True
