@@ -477,3 +477,25 @@ def test_work_that_outlasts_two_timeouts_on_a_replay_does_not_swap_them():
 
     live("trio", flow)
     assert runs == [True, True]
+
+
+def test_timers_are_told_apart_when_trio_shuffles_their_tasks_and_work_hides_their_lengths():
+    runs = []
+
+    async def one(seconds):
+        await anyio.lowlevel.checkpoint()
+        with anyio.move_on_after(seconds):
+            trio.lowlevel.current_clock().jump(0.01 * len(runs))
+            await anyio.sleep_forever()
+        runs[-1].append(seconds)
+
+    async def flow(job):
+        runs.append([])
+        async with anyio.create_task_group() as tasks:
+            for seconds in 0.3, 0.6:
+                tasks.start_soon(one, seconds)
+        for _ in range(7):
+            await seawall.sleep(60)
+
+    live("trio", flow, seconds_taken)
+    assert runs == [[0.3, 0.6]] * 8

@@ -111,24 +111,18 @@ def _upgraded(name: str, old: _Stored, has_ended: bool, job_key: str) -> Record:
 
 
 class Positions(Identities):
-    """A position is the path of a task, which is "the second child of the first", and a count."""
+    """A position is the path of a task, and a count."""
 
     def __init__(self, job_key: str, records: Mapping[str, Record]) -> None:
         self._job_key, self._records = job_key, records
-        self._paths: dict[Any, str] = {}
-        self._children, self._steps = Counter[Any](), Counter[Any]()
+        self._steps = Counter[Any]()
         self._digests: dict[int, tuple[object, str]] = {}  # as each object was first seen
         self._first: dict[tuple[Ask, str], object] = {}
         self._varying: set[tuple[Ask, str]] = set()
         self._differed: dict[tuple[Ask, str], str] = {}  # with the name of the record
 
     def watch(self, tasks: Tasks) -> None:
-        tasks.on_start, self._current = self._started, tasks.current
-
-    def _started(self, task: Any, parent: Any) -> None:
-        path = self._paths.get(parent)
-        self._paths[task] = "" if path is None else f"{path}{self._children[parent]}-"
-        self._children[parent] += 1
+        self._paths, self._current = tasks.paths, tasks.current
 
     def ask(self, what: str, given: Any, hidden: Mapping[str, object], is_cleanup: bool) -> Ask:
         task = self._current()

@@ -76,7 +76,8 @@ class TimerMark(Struct, frozen=True, array_like=True):
 
     after: str  # the name of the step before it
     seconds: float
-    number: int = 0  # of the timers that have been set after that step
+    task: str  # the path of the one that set it, as trio runs tasks in no fixed order
+    number: int = 0  # of the timers that this task has set after that step
 
 
 class Timing(Struct, frozen=True, omit_defaults=True):

@@ -27,8 +27,9 @@ class Tasks:
 
     def __init__(self, on_change: Callable[[], None], timers: Timers) -> None:
         self.parents: dict[Any, Any] = {}  # of the live ones
+        self.paths: dict[Any, str] = {}  # such as "0-1-", for the second child of the first
+        self._children = Counter[Any]()
         self.on_change = on_change
-        self.on_start: Callable[[Any, Any], None] | None = None  # is given it and its parent
         self.timers = timers
         self._bounds: dict[Any, Any] = {}  # the scope in which each of trio's began, or the run did
         self._scopes = dict[Any, TrioTimer]()
@@ -37,17 +38,17 @@ class Tasks:
         self.current = _watch_asyncio() if self.is_asyncio else _watch_trio()
 
     def started(self, task: Any, parent: Any) -> None:
-        self.parents[task] = parent
+        self.parents[task], path = parent, self.paths.get(parent)
+        self.paths[task] = "" if path is None else f"{path}{self._children[parent]}-"
+        self._children[parent] += 1
         if not self.is_asyncio:
             self._bounds[task] = task._cancel_status._scope
             self._bounds.setdefault(None, self._bounds[task])
-        if self.on_start:
-            self.on_start(task, parent)
         self.on_change()
 
     def ended(self, task: Any) -> None:
-        self.parents.pop(task, None)
-        self._bounds.pop(task, None)
+        for known in self.parents, self.paths, self._children, self._bounds:
+            known.pop(task, None)
         self.on_change()
 
     def outside(self, in_steps: Collection[Any]) -> Counter[str]:
@@ -65,7 +66,8 @@ class Tasks:
             timer = self._scopes.get(scope := status._scope)
             # The public `cancel_called` would look at the clock, and fire it out of turn.
             if scope.deadline not in (inf, timer and timer.deadline) and not scope._cancel_called:
-                self._scopes[scope] = timer = TrioTimer(scope, task.context, bool(timer))
+                timer = TrioTimer(scope, task.context, self.paths[task], bool(timer))
+                self._scopes[scope] = timer
                 self.timers.add(timer)
                 _with_timers.get().add(self.timers)
             status = status._parent
@@ -120,7 +122,8 @@ def _create_task(create: Any, *arguments: Any, **options: Any) -> Any:
 def _call_at(call_at: Any, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
     if not (tasks := _tasks_here()) or isinstance(callback, AsyncioTimer) or when == inf:
         return call_at(when, callback, *args, context=context)
-    timer = AsyncioTimer(tasks.timers, when, (callback, *args), context)
+    path = tasks.paths.get(asyncio.current_task(), "")
+    timer = AsyncioTimer(tasks.timers, when, path, (callback, *args), context)
     timer.handle = call_at(when, timer, context=context)
     tasks.timers.add(timer)
     return timer.handle

@@ -29,14 +29,18 @@ class Timer:
     until: float | None = None  # by the job's clock, once it has outlasted a run
     has_fired = False
 
-    def __init__(self, when: float, context: Context) -> None:
+    def __init__(self, when: float, context: Context, task: str) -> None:
         self.when = when  # by the loop's clock
-        self.mark = TimerMark(context.get(last_step, ""), round(when - anyio.current_time(), 3))
+        seconds = round(when - anyio.current_time(), 3)
+        self.mark = TimerMark(context.get(last_step, ""), seconds, task)
+
+    def is_at(self, mark: TimerMark) -> bool:
+        own = self.mark
+        return (own.after, own.task, own.number) == (mark.after, mark.task, mark.number)
 
     def lasts(self, mark: TimerMark) -> bool:
-        """Whether it is as long as that one. In the same place, a stall may have cut it short."""
-        has_its_place = (self.mark.after, self.mark.number) == (mark.after, mark.number)
-        return -_BLUR <= mark.seconds - self.mark.seconds <= (_STALL if has_its_place else _BLUR)
+        """Whether it is as long as that one. In the same place, a stall may have cut either."""
+        return abs(self.mark.seconds - mark.seconds) <= (_STALL if self.is_at(mark) else _BLUR)
 
     @property
     def is_set(self) -> bool:
@@ -58,8 +62,10 @@ class AsyncioTimer(Timer):
 
     handle: Any
 
-    def __init__(self, timers: "Timers", when: float, call: tuple[Any, ...], context: Any) -> None:
-        super().__init__(when, own := copy_context())
+    def __init__(
+        self, timers: "Timers", when: float, task: str, call: tuple[Any, ...], context: Any
+    ) -> None:
+        super().__init__(when, own := copy_context(), task)
         self._timers, self._call, self._context = timers, call, context or own
         self._scope: Any = getattr(call[0], "__self__", None)
 
@@ -88,10 +94,10 @@ class AsyncioTimer(Timer):
 class TrioTimer(Timer):
     """Its deadline is taken off trio's list, so it never fires by itself. Code still sees it."""
 
-    def __init__(self, scope: Any, context: Context, is_moved: bool) -> None:
+    def __init__(self, scope: Any, context: Context, task: str, is_moved: bool) -> None:
         if is_moved and scope.deadline > anyio.current_time() + _ASIDE / 2:
             scope.deadline -= _ASIDE
-        super().__init__(scope.deadline, context)
+        super().__init__(scope.deadline, context, task)
         self._scope = scope
         self.move(self.when)
 
@@ -118,7 +124,7 @@ class Timers:
         self.is_replaying, self._on_change = is_replaying, on_change
         self.is_over = False
         self._by_step: dict[str, dict[Timer, None]] = defaultdict(dict)
-        self._counts = Counter[str]()
+        self._counts = Counter[tuple[str, str]]()
         self._later: list[tuple[float, int, Timer]] = []
         self._free: list[tuple[float, int, Timer]] = []  # trio's, until they are held
         self._due: dict[Timer, None] = {}
@@ -128,9 +134,9 @@ class Timers:
         return (timer for after in [*self._by_step] for timer in self.after(after))
 
     def add(self, timer: Timer) -> None:
-        self._counts[after := timer.mark.after] += 1
-        timer.mark = replace(timer.mark, number=self._counts[after])
-        self._by_step[after][timer] = None
+        self._counts[place := (timer.mark.after, timer.mark.task)] += 1
+        timer.mark = replace(timer.mark, number=self._counts[place])
+        self._by_step[timer.mark.after][timer] = None
         self._schedule(timer)
         if self.is_replaying or (isinstance(timer, TrioTimer) and self._later[0][2] is timer):
             self._on_change()
@@ -163,30 +169,30 @@ class Timers:
     def replay(self, timing: Timing, is_behind: bool) -> bool:
         """Do as was recorded, unless that must wait for a timer to be set or to come due.
 
-        A timer's length may be random, or edited. It is then known by its number, provided that
+        A timer's length may be random, or edited. It is then known by its place, provided that
         the code `is_behind` it. If the code has gone on, a timer has been taken out instead.
         """
         if mark := timing.fired:
             timer = self._nearest(mark, self.after(mark.after))
             if timer and not timer.lasts(mark):
-                own = [each for each in self.after(mark.after) if each.mark.number == mark.number]
-                likely = own or self.after(mark.after)
-                timer = next((t for t in likely if (own and is_behind) or t in self._due), None)
+                timers = [*self.after(mark.after)]
+                own = _in_place(mark, timers)
+                due = (each for each in ([own] if own else timers) if each in self._due)
+                timer = own if own and is_behind else next(due, None)
             if timer:
                 self.fire(timer)
             return bool(timer)
         for mark, until in timing.ends:
             others = [timer for timer in self.after(mark.after) if timer.until is None]
-            same = (each for each in others if each.mark.number == mark.number)
             timer = self._nearest(mark, others) or self.moved(mark)
-            if timer := timer if timer and timer.lasts(mark) else next(same, timer):
+            if timer := timer if timer and timer.lasts(mark) else _in_place(mark, others) or timer:
                 timer.until = until
         return True
 
     def _nearest(self, mark: TimerMark, timers: Iterable[Timer]) -> Timer | None:
         def distance(timer: Timer) -> tuple[float, bool]:
             gap = 0 if timer.lasts(mark) else abs(timer.mark.seconds - mark.seconds)
-            return gap, timer.mark.number != mark.number
+            return gap, not timer.is_at(mark)
 
         ranked = []
         for timer in timers:
@@ -242,3 +248,10 @@ class Timers:
         self.collect()
         while timer_due := self.due():
             self.fire(timer_due)
+
+
+def _in_place(mark: TimerMark, timers: list[Timer]) -> Timer | None:
+    """Of those after its step. In a pool of tasks, another may have taken that step this time."""
+    if len(timers) == 1 and timers[0].mark.number == mark.number:
+        return timers[0]
+    return next((timer for timer in timers if timer.is_at(mark)), None)
