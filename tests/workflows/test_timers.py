@@ -499,3 +499,22 @@ def test_timers_are_told_apart_when_trio_shuffles_their_tasks_and_work_hides_the
 
     live("trio", flow, seconds_taken)
     assert runs == [[0.3, 0.6]] * 8
+
+
+@both_loops
+def test_many_sleeps_of_random_length_are_not_taken_for_each_other(on):
+    rng, runs = random.Random(1), []
+
+    async def one(number):
+        await anyio.sleep(0.01 + rng.random() / 2)
+        runs[-1].append(number)
+
+    async def flow(job):
+        runs.append([])
+        async with anyio.create_task_group() as tasks:
+            for number in range(50):
+                tasks.start_soon(one, number)
+        await receive()
+
+    live(on, flow)
+    assert runs[0] == runs[1] != [*range(50)]

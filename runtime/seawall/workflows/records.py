@@ -79,6 +79,10 @@ class TimerMark(Struct, frozen=True, array_like=True):
     task: str  # the path of the one that set it, as trio runs tasks in no fixed order
     number: int = 0  # of the timers that this task has set after that step
 
+    @property
+    def place(self) -> tuple[str, str, int]:
+        return self.after, self.task, self.number
+
 
 class Timing(Struct, frozen=True, omit_defaults=True):
     """A timer fired, or else the job began to wait while some were set."""

@@ -61,16 +61,18 @@ class Tasks:
         """Trio tells nobody of a deadline, and has no public way to list a task's scopes."""
         if self.is_asyncio or self.timers.is_over or task not in self.parents:
             return
-        status = task._cancel_status
+        status, scopes = task._cancel_status, []
         while status and status._scope not in (self._bounds[task], self._bounds[None]):
-            timer = self._scopes.get(scope := status._scope)
+            scopes.append(status._scope)
+            status = status._parent
+        for scope in reversed(scopes):  # as they were entered
+            timer = self._scopes.get(scope)
             # The public `cancel_called` would look at the clock, and fire it out of turn.
             if scope.deadline not in (inf, timer and timer.deadline) and not scope._cancel_called:
                 timer = TrioTimer(scope, task.context, self.paths[task], bool(timer))
                 self._scopes[scope] = timer
                 self.timers.add(timer)
                 _with_timers.get().add(self.timers)
-            status = status._parent
 
     def strays(self) -> list[Any]:
         """Those that asyncio started outside anyio's groups, where nothing else might end them."""

@@ -16,11 +16,10 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
+from . import marks
 from .identity import last_step
 from .records import TimerMark, Timing
 
-_BLUR = 0.002  # seconds, between setting a timer and its being seen
-_STALL = 0.1  # the same on a busy machine
 _NEAR = 0.005  # for a pass of trio's loop, in which the code may ask a scope if it is cancelled
 _ASIDE = 1e9  # added to a deadline that is held, so that the code can still move it
 
@@ -33,14 +32,6 @@ class Timer:
         self.when = when  # by the loop's clock
         seconds = round(when - anyio.current_time(), 3)
         self.mark = TimerMark(context.get(last_step, ""), seconds, task)
-
-    def is_at(self, mark: TimerMark) -> bool:
-        own = self.mark
-        return (own.after, own.task, own.number) == (mark.after, mark.task, mark.number)
-
-    def lasts(self, mark: TimerMark) -> bool:
-        """Whether it is as long as that one. In the same place, a stall may have cut either."""
-        return abs(self.mark.seconds - mark.seconds) <= (_STALL if self.is_at(mark) else _BLUR)
 
     @property
     def is_set(self) -> bool:
@@ -120,8 +111,11 @@ class TrioTimer(Timer):
 class Timers:
     """`on_change` is called when one is due, or is set and might otherwise be overlooked."""
 
-    def __init__(self, is_replaying: bool, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, is_replaying: bool, timings: Iterable[Timing], on_change: Callable[[], None]
+    ) -> None:
         self.is_replaying, self._on_change = is_replaying, on_change
+        self._fired = {timing.fired.place for timing in timings if timing.fired}
         self.is_over = False
         self._by_step: dict[str, dict[Timer, None]] = defaultdict(dict)
         self._counts = Counter[tuple[str, str]]()
@@ -173,10 +167,8 @@ class Timers:
         the code `is_behind` it. If the code has gone on, a timer has been taken out instead.
         """
         if mark := timing.fired:
-            timer = self._nearest(mark, self.after(mark.after))
-            if timer and not timer.lasts(mark):
-                timers = [*self.after(mark.after)]
-                own = _in_place(mark, timers)
+            if not (timer := marks.by_length(mark, self.after(mark.after), self._fired)):
+                own = marks.by_place(mark, timers := [*self.after(mark.after)])
                 due = (each for each in ([own] if own else timers) if each in self._due)
                 timer = own if own and is_behind else next(due, None)
             if timer:
@@ -184,27 +176,14 @@ class Timers:
             return bool(timer)
         for mark, until in timing.ends:
             others = [timer for timer in self.after(mark.after) if timer.until is None]
-            timer = self._nearest(mark, others) or self.moved(mark)
-            if timer := timer if timer and timer.lasts(mark) else _in_place(mark, others) or timer:
+            if timer := (
+                marks.by_length(mark, others, self._fired)
+                or marks.by_place(mark, others)
+                or marks.nearest(mark, others)
+                or marks.moved(mark, self)
+            ):
                 timer.until = until
         return True
-
-    def _nearest(self, mark: TimerMark, timers: Iterable[Timer]) -> Timer | None:
-        def distance(timer: Timer) -> tuple[float, bool]:
-            gap = 0 if timer.lasts(mark) else abs(timer.mark.seconds - mark.seconds)
-            return gap, not timer.is_at(mark)
-
-        ranked = []
-        for timer in timers:
-            if distance(timer) == (0, False):
-                return timer
-            ranked.append(timer)
-        return min(ranked, key=distance, default=None)
-
-    def moved(self, mark: TimerMark) -> Timer | None:
-        """The only one of that length, which a deploy may have put after another step."""
-        timers = [timer for timer in self if timer.lasts(mark)]
-        return timers[0] if len(timers) == 1 else None
 
     def due(self) -> Timer | None:
         """The first of those that have been collected."""
@@ -248,10 +227,3 @@ class Timers:
         self.collect()
         while timer_due := self.due():
             self.fire(timer_due)
-
-
-def _in_place(mark: TimerMark, timers: list[Timer]) -> Timer | None:
-    """Of those after its step. In a pool of tasks, another may have taken that step this time."""
-    if len(timers) == 1 and timers[0].mark.number == mark.number:
-        return timers[0]
-    return next((timer for timer in timers if timer.is_at(mark)), None)

@@ -19,6 +19,7 @@ from seawall_machines.jobs.job import Wait
 from seawall_machines.jobs.matching import Matcher, difference
 from seawall_machines.jobs.timeline import Timeline
 
+from . import marks
 from .records import Record, Timing, changed, events_of
 from .slot import Slot
 from .tasks import Tasks
@@ -43,7 +44,7 @@ class Turns:
     ) -> None:
         self.matcher = Matcher({name: record.ask for name, record in records.items()})
         self.timeline = Timeline(events_of(records, timings))
-        self.timers = Timers(self.timeline.is_replaying, self._wake)
+        self.timers = Timers(self.timeline.is_replaying, timings.values(), self._wake)
         self.tasks = Tasks(self.stir, self.timers)
         self.working = 0
         self.is_closed = False  # no step may start
@@ -364,7 +365,9 @@ class Turns:
         """Whether a replay that is stuck has another way on. None of them starts an effect."""
         self._moved_at = anyio.current_time()
         if (event := self.timeline.next) and event[0] == "timer":
-            if (fired := self._timings[event[1]].fired) and (timer := self.timers.moved(fired)):
+            if (fired := self._timings[event[1]].fired) and (
+                timer := marks.moved(fired, self.timers)
+            ):
                 self.timers.fire(timer)
             self.timeline.passed(event)
             self._is_impatient = True
