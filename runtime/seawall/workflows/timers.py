@@ -169,7 +169,8 @@ class Timers:
         if mark := timing.fired:
             if not (timer := marks.by_length(mark, self.after(mark.after), self._fired)):
                 own = marks.by_place(mark, timers := [*self.after(mark.after)])
-                due = (each for each in ([own] if own else timers) if each in self._due)
+                likely = [own] if own else [*timers, marks.moved(mark, self)]
+                due = (each for each in likely if each in self._due)
                 timer = own if own and is_behind else next(due, None)
             if timer:
                 self.fire(timer)
