@@ -30,6 +30,7 @@ def test_many_workflows_with_no_crash(on):
         ((5086, "asyncio", (29, 34), "wrap"), "succeeded"),
         ((5089, "asyncio", (68, 73), "wrap"), "succeeded"),
         ((6105, "asyncio", (39, 44), "wrap"), "succeeded"),
+        ((7100, "trio", (3, 8), "wrap"), "succeeded"),
         ((3009, "asyncio", (10, 15), "remove"), "WORKFLOW_CHANGED"),
     ],
 )

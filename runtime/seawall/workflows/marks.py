@@ -18,17 +18,20 @@ T = TypeVar("T", bound=Marked)
 
 def by_length(mark: TimerMark, timers: Iterable[T], fired: Collection[object]) -> T | None:
     """Of those after its step, the oldest first. `fired` has the places of all recorded firings."""
-    has_own, alike = False, []
+    own, alike = None, []
     for timer in timers:
-        gap, is_near = _gap(timer, mark), timer.mark.task.startswith(mark.task)
         if timer.mark.place == mark.place:
-            if gap <= _STALL:
+            if -_BLUR <= mark.seconds - timer.mark.seconds <= _STALL:  # a stall only shortens it
                 return timer
-            has_own = True  # so its length is random, or a deploy has put this one round it
-        elif gap <= (_STALL if has_own and is_near else _BLUR):
-            alike.append((timer, not is_near and timer.mark.place in fired))
-    free = (timer for timer, has_a_record in alike if not (has_own and has_a_record))
-    return nearest(mark, free)
+            own = timer  # its record was cut short, or it is random, or a deploy put it there
+        elif _gap(timer, mark) <= (_STALL if own and _is_within(timer, mark) else _BLUR):
+            alike.append(timer)
+    if own and _gap(own, mark) <= _STALL:
+        exact = (each for each in alike if _is_within(each, mark) and _gap(each, mark) <= _BLUR)
+        return next(exact, own)
+    if own:
+        alike = [each for each in alike if _is_within(each, mark) or each.mark.place not in fired]
+    return nearest(mark, alike)
 
 
 def by_place(mark: TimerMark, timers: list[T]) -> T | None:
@@ -46,6 +49,11 @@ def moved(mark: TimerMark, timers: Iterable[T]) -> T | None:
     """The only one of that length, which a deploy may have put after another step."""
     alike = [timer for timer in timers if _gap(timer, mark) <= _BLUR]
     return alike[0] if len(alike) == 1 else None
+
+
+def _is_within(timer: Marked, mark: TimerMark) -> bool:
+    """Whether it is in that task, or in one that it started."""
+    return timer.mark.task.startswith(mark.task)
 
 
 def _gap(timer: Marked, mark: TimerMark) -> float:
