@@ -130,7 +130,10 @@ def test_nor_do_such_lines_when_they_are_all_that_a_second_run_has_left(provider
     for _ in range(2):
         with pytest.raises(AgentError, match="2 of the lines failed"):
             go(model="b")
-    assert [request.prompt for request in providers[1].requests].count("bad") <= 16  # 4 a run each
+    # Each is sent once, and once for each of its three attempts. A retry that happens to go before
+    # the next canary costs no attempt, so each attempt may take two.
+    sent = [request.prompt for request in providers[1].requests].count("bad")
+    assert sent / 4 <= 7  # for one line in one run
 
 
 def test_nor_does_one_that_no_other_answer_follows(providers):
