@@ -71,6 +71,7 @@ def loop(request):
 
 @pytest.fixture
 def virtual_time(loop):
+    trio._core._run._r.seed(0)  # by which trio picks the order of the tasks that are ready
     return trio.testing.MockClock(autojump_threshold=0) if loop == "trio" else VirtualLoop
 
 

@@ -1,6 +1,8 @@
 """Measuring a simulated provider of known behaviour gives that behaviour back."""
 
 import tomllib
+from itertools import count
+from random import Random
 
 import anyio
 import msgspec
@@ -16,6 +18,17 @@ from seawall.lab.live.wording import announcement, conclusions
 from seawall_machines.records import Usage
 
 SPEED = {"first_token": 0.2, "per_prompt_token": 0.0005, "per_output_token": 0.02}
+
+
+@pytest.fixture(autouse=True)
+def seeded_prompts(monkeypatch):
+    """Each run still has its own. A fit to unseeded ones would now and then be unlucky."""
+    seeds = count(1)
+
+    def seeded(seed=None):
+        return Random(next(seeds) if seed is None else seed)
+
+    monkeypatch.setattr("seawall.lab.live.ramp.Random", seeded)
 
 
 def plan_for(calls=400, **settings):
