@@ -14,7 +14,7 @@ from msgspec.structs import force_setattr, replace
 from seawall_machines.config import LONGEST_TENANT, Section
 
 from ..simulator.behaviour import Rate, Size, Time
-from ..simulator.prompts import prompt_for
+from ..simulator.prompts import document_for, prompt_for
 from .trace import Row, Trace, read_trace
 
 Span = Annotated[float, Meta(ge=0.001, le=1e7)]
@@ -49,14 +49,17 @@ class Load(Section, frozen=True, kw_only=True):
     turns: Annotated[int, Meta(ge=1, le=1000)] = 1  # with more, each arrival is a session
     turn_tokens: Annotated[int, Meta(ge=8, le=1_000_000)] = 500  # what a turn adds to the prompt
     pause: Time = 1  # from an answer to the next turn
+    hints: bool = True  # its turns name their session, and ask to be cached
+    documents: Size | None = None  # each arrival's prompt opens with one of this many
+    document_tokens: Annotated[int, Meta(ge=8, le=1_000_000)] = 4000  # beyond `prompt_tokens`
 
     def __post_init__(self) -> None:
         if sum(given is not None for given in (self.burst, self.rate, self.trace)) != 1:
             raise ValueError("a load takes one of `burst`, `rate` and `trace`")
         if self.end is not None and self.end <= self.start:
             raise ValueError("a load's `end` must come after its `start`")
-        if self.trace and self.turns > 1:
-            raise ValueError("a trace gives every call, so it takes no `turns`")
+        if self.trace and (self.turns > 1 or self.documents):
+            raise ValueError("a trace gives every call, so it takes no `turns` or `documents`")
         if self.trace is None and (self.speed, self.scale) != (1, 1):
             raise ValueError("`speed` and `scale` are for a `trace`")
         if len(self.tenant or "") + len(str(self.tenants)) >= LONGEST_TENANT:
@@ -140,6 +143,8 @@ class Load(Section, frozen=True, kw_only=True):
             patience = self.deadline or timeouts.get(load.request_class, inf)
             cutoff = inf if self.deadline else duration + drain
             earlier: tuple[float, ...] = ()
+            document = random.randrange(self.documents) if self.documents else None
+            size += self.document_tokens if self.documents else 0
             for turn in range(self.turns):
                 if (at := start + turn * self.pause) >= duration:
                     break
@@ -158,6 +163,7 @@ class Load(Section, frozen=True, kw_only=True):
                     first + number,
                     earlier,
                     most,
+                    document,
                 )
                 earlier += (quantile,)
 
@@ -177,6 +183,7 @@ class Call(Struct, frozen=True, gc=False):
     arrival: int = 0  # a number that only the turns of one session share
     earlier: tuple[float, ...] = ()  # the quantiles of its session's earlier turns
     own_max_tokens: int | None = None
+    document: int | None = None  # that its prompt opens with
 
     @property
     def due(self) -> float:
@@ -190,8 +197,8 @@ class Call(Struct, frozen=True, gc=False):
 
     @property
     def session(self) -> str | None:
-        """The name that its session's turns share, if it is one of them."""
-        return str(self.arrival) if self.load.turns > 1 else None
+        """The name that its session's turns share, if it is one of them and they give hints."""
+        return str(self.arrival) if self.load.turns > 1 and self.load.hints else None
 
     @property
     def prompt_tokens(self) -> int:
@@ -203,7 +210,11 @@ class Call(Struct, frozen=True, gc=False):
         """Its prompt, as OpenAI-style messages."""
         first, *later = *self.earlier, self.quantile
         opening = self.prompt_tokens - len(later) * self.load.turn_tokens
-        content = prompt_for(opening, first, self.arrival, self.output_tokens)
+        content = ""
+        if self.document is not None:
+            content = document_for(self.load.document_tokens, self.document)
+            opening -= self.load.document_tokens
+        content += prompt_for(opening, first, self.arrival, self.output_tokens)
         messages = [{"role": "user", "content": content}]
         for quantile in later:
             content = prompt_for(self.load.turn_tokens - 2, quantile, self.arrival)
@@ -224,11 +235,11 @@ class Sessions:
     """A session's later turns, each of which arrives only after the one before is answered."""
 
     def __init__(self, calls: Iterable[Call], duration: float) -> None:
-        self._turns = {(call.session, len(call.earlier)): call for call in calls if call.earlier}
+        self._turns = {(call.arrival, len(call.earlier)): call for call in calls if call.earlier}
         self._duration = duration
 
     def after(self, call: Call, answered: float) -> Call | None:
-        turn = self._turns.get((call.session, len(call.earlier) + 1))
+        turn = self._turns.get((call.arrival, len(call.earlier) + 1))
         at = answered + call.load.pause
         if not turn or at >= self._duration:
             return None

@@ -34,6 +34,10 @@ class ClassResult(Struct, frozen=True):
     # By error code. LATE is a call that was not answered in time, UNFINISHED one that was open when
     # the scenario ended, and NOT_REACHED a turn that its session never came to.
     failures: dict[str, int]
+    tasks: int  # a session is one, and so is a call that stands alone
+    tasks_finished: int  # with every call answered
+    wasted: int  # calls that were answered, in tasks that did not finish
+    cached_share: float | None  # of the prompts' tokens that the providers were sent
 
 
 class EndpointResult(Struct, frozen=True):

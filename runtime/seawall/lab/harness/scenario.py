@@ -84,6 +84,8 @@ class Scenario(Section, frozen=True, kw_only=True):
         endpoints = {}
         for name, behaviour in self.providers.items():
             endpoint = {"dialect": vendor_of(behaviour).dialect} | given.get(name, {})
+            if "base_url" not in endpoint and behaviour.like not in (None, "vllm"):
+                endpoint = {"hosted": True} | endpoint  # as that provider's own address would say
             endpoints[name] = endpoint if "base_url" in endpoint else endpoint | nowhere
         try:  # at the real addresses first, by which prices are listed
             config = load_config(self.config | {"endpoints": endpoints}, need_keys=False)

@@ -131,6 +131,10 @@ def _figures(record: Record, bills: dict[int | None, Usage]) -> ClassResult:
     if unmade := len(record.calls) - len(latencies) - len(record.failures):
         failures["NOT_REACHED"] = unmade
     billed = (bills[c.arrival] for c in record.calls if not c.earlier and c.arrival in bills)
+    bill = sum(billed, Usage(cost=0.0))
+    turns = Counter(call.arrival for call in record.calls)
+    answered = Counter(call.arrival for call, _ in record.answers)
+    finished = [count for arrival, count in answered.items() if count == turns[arrival]]
     return ClassResult(
         offered=len(record.calls),
         answered=len(latencies),
@@ -139,8 +143,12 @@ def _figures(record: Record, bills: dict[int | None, Usage]) -> ClassResult:
         p95=_quantile(latencies, 0.95),
         p99=_quantile(latencies, 0.99),
         mean=fmean(latencies) if latencies else None,
-        cost=sum(billed, Usage(cost=0.0)).cost,
+        cost=bill.cost,
         failures=dict(sorted(failures.items())),
+        tasks=len(turns),
+        tasks_finished=len(finished),
+        wasted=len(latencies) - sum(finished),
+        cached_share=bill.cached_tokens / bill.input_tokens if bill.input_tokens else None,
     )
 
 

@@ -97,15 +97,22 @@ class Behaviour(Section, frozen=True, kw_only=True):
     finishes_abandoned: bool = False
     batch_slowdown: Time = 0  # each other running answer adds this share to an answer's time
 
+    cache_tokens: Annotated[int, Meta(gt=0)] | None = None  # the most that its prefix cache holds
+
     fail_share: Share = 0
     fail_status: Annotated[int, Meta(ge=400, le=599)] = 503
+    fail_retry_after: Time | None = None  # the wait that those failures ask for
     hang_share: Share = 0
+    cut_share: Share = 0  # of streams, whose connection drops part way
+    stall_share: Share = 0  # and that fall silent part way
 
     phases: Annotated[tuple[Phase, ...], Meta(max_length=200)] = ()
 
     def __post_init__(self) -> None:
         if self.fail_share + self.hang_share > 1:
             raise ValueError("`fail_share` and `hang_share` add up to more than 1")
+        if self.cut_share + self.stall_share > 1:
+            raise ValueError("`cut_share` and `stall_share` add up to more than 1")
         has = _LIMITS[self.like]
         for key in _LIMIT_KEYS:
             if getattr(self, key) and key not in has:

@@ -11,7 +11,7 @@ from seawall_machines.records import Usage
 
 from .behaviour import Behaviour
 from .meters import Account, Charge
-from .prompts import PrefixCache, Prompt
+from .prompts import MOST_MARKS, Prefix, PrefixCache, Prompt
 from .slots import Slots
 from .steps import Answer, Fail, Hang, Raw, Received
 from .vendors import BURST, Reading, Tokens, Vendor, vendor_of
@@ -31,7 +31,9 @@ class Work:
         ready: list[float],
         reading: float,
         arrival: int | None,
+        to_cache: list[Prefix],
     ) -> None:
+        self._to_cache = to_cache
         self.answer = answer
         self._arrival = arrival
         self._tokens = tokens
@@ -51,11 +53,19 @@ class Work:
                 meter.spread(charge.produced, start + reading, start + ready[-1])
 
     async def reach(self, chunk: int) -> None:
-        if self._model.slots and self._job:
-            await self._model.slots.reach(self._job, self._ready[chunk])
-        else:
-            await anyio.sleep_until(self._began + self._ready[chunk])
+        if self._to_cache:  # An entry can be read once its answer begins.
+            await self._until(self._reading)
+            now, model = anyio.current_time(), self._model
+            model.cache.write(self._to_cache, now, model.at(now).cache_tokens)
+            self._to_cache = []
+        await self._until(self._ready[chunk])
         self._done = chunk == len(self._ready) - 1
+
+    async def _until(self, work: float) -> None:
+        if self._model.slots and self._job:
+            await self._model.slots.reach(self._job, work)
+        else:
+            await anyio.sleep_until(self._began + work)
 
     def close(self) -> None:
         model, now, tokens = self._model, anyio.current_time(), self._tokens
@@ -86,7 +96,7 @@ class Model:
         self._edges, behaviours = zip(*behaviour.timeline(), strict=True)
         self._vendors = [vendor_of(each) for each in behaviours]
         self._random = Random(seed)
-        self._cache = PrefixCache()
+        self.cache = PrefixCache()
         self.account = Account() if account is None else account
         queues = any(b.slots or b.batch_slowdown for b in behaviours)
         self.slots = Slots(self.at) if queues else None
@@ -109,7 +119,10 @@ class Model:
         behaviour = vendor.behaviour
         luck = self._random.random()
         if luck < behaviour.fail_share:
-            return vendor.failure(behaviour.fail_status)
+            failure = vendor.failure(behaviour.fail_status)
+            if (wait := behaviour.fail_retry_after) is None:
+                return failure
+            return replace(failure, headers={**failure.headers, "retry-after": f"{wait:g}"})
         if luck < behaviour.fail_share + behaviour.hang_share:
             return Hang()
         if behaviour.max_concurrency and self.running >= behaviour.max_concurrency:
@@ -125,9 +138,13 @@ class Model:
         most = most or body.get("max_output_tokens")
         length = 0 if request.path.endswith("/embeddings") else min(wanted, most or wanted)
         thinking = min(thinking, length)
-        blocks = {"never": 0, "always": None, "when asked": prompt.marked}[vendor.caching]
-        prefixes = [each for each in prompt.prefixes[:blocks] if vendor.cache_read(each[1])]
-        cached = vendor.cache_read(self._cache.longest(prefixes, now))
+        sought = kept = prompt.pieces() if vendor.caching == "always" else []
+        if vendor.caching == "when asked":
+            if len(prompt.marks) > MOST_MARKS:
+                return Fail(400, f"At most {MOST_MARKS} blocks may have cache_control.")
+            sought, kept = prompt.marked()
+        kept = [each for each in kept if vendor.cache_read(each[1])]
+        cached = vendor.cache_read(self.cache.longest(sought, now))
         tokens = Tokens(prompt.tokens, cached, length, most)
         charges = vendor.charges(tokens)
         headers = self._charge(vendor, charges, now - self.origin)
@@ -140,12 +157,12 @@ class Model:
         chunks = ["sea " * (b - a) for a, b in zip([thinking, *ends], ends, strict=False)]
         noise = self._random.lognormvariate(-(behaviour.noise**2) / 2, behaviour.noise)
         reading, *ready = (noise * behaviour.work(prompt.tokens - cached, n) for n in (0, *ends))
-        self._cache.write(prefixes, now, ready=now + reading)
-        written = prefixes[-1][1] - cached if prefixes and vendor.caching == "when asked" else 0
+        self.cache.touch(sought, now)
+        written = kept[-1][1] - cached if kept and vendor.caching == "when asked" else 0
         usage = Usage(prompt.tokens, length, cached, thinking, written)
         finish = "length" if length < wanted else "stop"
         answer = Answer(chunks, usage=usage, finish_reason=finish, headers=headers)
-        return Work(self, answer, tokens, charges, ready, reading, prompt.arrival)
+        return Work(self, answer, tokens, charges, ready, reading, prompt.arrival, kept)
 
     def _charge(
         self, vendor: Vendor, charges: list[Charge], now: float
