@@ -1,131 +1,29 @@
-"""Bad days in virtual time, most with a target, through Seawall and the SDK's retries.
+"""Days of overload, outages and limits."""
 
-    python -m benchmarks.days [NAME ...] [--seeds 3] [--variations] [--retries 2 10]
-    python -m benchmarks.days --trace FILE.csv [--speed 2] [--room 0.5 1 3]
-
-A figure is the mean of the seeds, and a target is met only if it is on every seed. `sdk-2` retries
-twice, as the openai SDK does. Only `many-replicas` depends on the machine.
-"""
-
-import argparse
-import logging
-import time
-from collections.abc import Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
-from functools import cache, partial
-from itertools import product
+from functools import cache
 from math import inf
-from statistics import fmean
 
 import anyio
-import msgspec
 
+from benchmarks.days.figures import (
+    BATCH,
+    CHAT,
+    PATIENCE,
+    Figure,
+    answered,
+    attained,
+    calls,
+    day,
+    latency,
+    part,
+    play,
+    scenario,
+    speed,
+)
 from benchmarks.troubles import poisoning
-from seawall import ValidationError, lab
+from seawall import lab
 from seawall.lab.harness.trace import read_trace
-
-# Half of these answers take under 1.8 s, and one in a hundred takes over 5 s.
-CHAT = {"first_token": 0.4, "per_output_token": 0.014, "output_tokens": 100, "tail": 0.5}
-CHAT |= {"noise": 0.15}
-BATCH = {"request_class": "background", "prompt_tokens": 300}
-PATIENCE = 700  # after the last arrival, so that a call with no timeout can outlast a 600 s one
-
-
-@dataclass
-class Run:
-    result: lab.Result
-    client: Callable
-    cpu: float  # seconds, of the client and the providers
-
-
-@dataclass
-class Figure:
-    name: str
-    of: Callable[[Run], float]
-    shape: str = "{:.1%}"
-    least: float = -inf
-    most: float = inf
-
-    def verdict(self, values):
-        if (self.least, self.most) == (-inf, inf):
-            return ""
-        bound = f">= {self.show(self.least)}" if self.most == inf else f"<= {self.show(self.most)}"
-        misses = [value for value in values if not self.least <= value <= self.most]
-        if not misses:
-            return f"{bound}: met"
-        worst = self.show((min if self.most == inf else max)(misses))
-        return f"{bound}: MISSED on {len(misses)} of {len(values)}, at worst {worst}"
-
-    def show(self, value):
-        return "-" if value == inf else self.shape.format(value)
-
-
-def play(scenario, seed, client, trouble=lambda client: client):
-    spent, troubled = [], trouble(client)
-
-    @asynccontextmanager
-    async def timed(stage):
-        async with troubled(stage) as send:
-            stage.statistics = dict  # no timeline is drawn
-            began = time.process_time()
-            yield send
-            spent.append(time.process_time() - began)
-
-    return Run(lab.run_scenario(scenario, seed=seed, client=timed), client, max(spent))
-
-
-def scenario(duration, providers, *loads, processes=1, **config):
-    fields = {"duration": duration, "providers": providers, "loads": loads, "config": config}
-    return msgspec.convert(fields | {"processes": processes}, lab.Scenario)
-
-
-def part(run, load=None):
-    return run.result.loads[load] if load else next(iter(run.result.classes.values()))
-
-
-def answered(load=None, **target):
-    name = f"{load} answered" if load else "answered"
-    return Figure(name, lambda run: part(run, load).answered / part(run, load).offered, **target)
-
-
-def latency(which, load=None, **target):
-    name = f"{load} {which}" if load else which
-    return Figure(name, lambda run: getattr(part(run, load), which) or inf, "{:.1f} s", **target)
-
-
-def attained(**target):
-    return Figure(
-        "of the attainable", lambda run: run.result.answered / run.result.attainable, **target
-    )
-
-
-def calls(**target):
-    return Figure(
-        "calls an answer", lambda run: run.result.calls_per_answer or inf, "{:.2f}", **target
-    )
-
-
-def speed(**target):
-    """It is 0 for a batch that was not all answered."""
-
-    def of(run):
-        return run.result.ideal_time / (run.result.finish_time or inf)
-
-    return Figure("of the ideal speed", of, **target)
-
-
-DAYS = {}
-
-
-def day(*cases, variations):
-    """Register a function that gives a scenario, its figures and any trouble, with its cases."""
-
-    def register(build):
-        DAYS[build.__name__.replace("_", "-")] = build, cases or ({},), variations
-        return build
-
-    return register
 
 
 @day(variations=[{"rate": 0.3}, {"rate": 6, "share": 0.5}, {"share": 0.7, "like": "openai"}])
@@ -486,69 +384,3 @@ def replay(path, pace, like, room):
     load = {"trace": path, "speed": pace, "deadline": 30, "max_tokens": max_tokens}
     figures = [answered(), attained(least=0.9), latency("p50"), latency("p99"), calls()]
     return scenario(duration, {"primary": primary}, load), figures
-
-
-def show(name, build, arguments, seeds, clients):
-    """Print one day's figures, and say whether Seawall met every target."""
-    began = time.process_time()
-    given, figures, *trouble = build(**arguments)
-    runs = {
-        name: [play(given, seed, each, *trouble) for seed in seeds]
-        for name, each in clients.items()
-    }
-    said = "".join(f" {key}={value}" for key, value in arguments.items())
-    lines, met = [], True
-    for figure in figures:
-        values = {client: [figure.of(run) for run in each] for client, each in runs.items()}
-        verdict = figure.verdict(values["seawall"])
-        met &= "MISSED" not in verdict
-        means = "".join(f"{figure.show(fmean(each)):>10}" for each in values.values())
-        lines.append(f"  {figure.name:<24}{means}   {verdict}".rstrip())
-    print(f"\n{name}{said}: {build.__doc__} [{time.process_time() - began:.1f} s of CPU]")
-    print(" " * 26 + "".join(f"{client:>10}" for client in clients), *lines, sep="\n", flush=True)
-    return met
-
-
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(DAYS))
-    parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--variations", action="store_true", help="add other rates and sizes")
-    parser.add_argument(
-        "--retries", type=int, nargs="*", default=[2], help="the SDK's; give none to leave it out"
-    )
-    parser.add_argument("--trace", help="replay this CSV file against each provider")
-    parser.add_argument("--speed", type=float, default=1, help="of the trace")
-    parser.add_argument(
-        "--room", type=float, nargs="+", default=[1.5], help="limits, over the trace's mean use"
-    )
-    providers = ["openai", "azure", "anthropic", "bedrock", "vllm"]
-    parser.add_argument("--like", nargs="+", choices=providers, default=providers)
-    options = parser.parse_args()
-    if unknown := set(options.names) - DAYS.keys():
-        parser.error(f"no day is named {min(unknown)}; they are {', '.join(DAYS)}")
-    if options.seeds < 1 or min(options.speed, *options.room) <= 0:
-        parser.error("--seeds, --speed and --room must be more than 0")
-    chosen = []
-    for name in options.names or (() if options.trace else DAYS):
-        build, cases, variations = DAYS[name]
-        chosen += [(name, build, each) for each in (*cases, *variations * options.variations)]
-    trace = {"path": options.trace, "pace": options.speed}
-    for like, room in product(options.like, options.room) if options.trace else ():
-        chosen.append(("trace", replay, trace | {"like": like, "room": room}))
-    logging.disable(logging.WARNING)
-    seeds = range(options.first_seed, options.first_seed + options.seeds)
-    clients = {"seawall": lab.seawall_client}
-    clients |= {f"sdk-{n}": partial(lab.backoff_client, retries=n) for n in options.retries}
-    try:
-        met = [show(*each, seeds, clients) for each in chosen]
-    except ValidationError as error:
-        parser.error(str(error))
-    print(f"\n{sum(met)} of {len(met)} met every target.")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""Days on which the prefix cache decides the speed or the bill."""

@@ -1,0 +1,1 @@
+"""Days on which people wait behind a backlog, or tasks compete."""

@@ -1,0 +1,1 @@
+"""Days of hangs, long answers and endpoints that come and go."""

@@ -1,0 +1,1 @@
+"""Days on which streams break part way."""
