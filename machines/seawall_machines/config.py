@@ -13,6 +13,7 @@ Dialect = str  # the name of a wire API; the runtime has the list, and checks it
 Seconds = Annotated[float, Meta(gt=0)]  # `inf` means no limit
 Positive = Annotated[int, Meta(gt=0)]
 Dollars = Annotated[float, Meta(ge=0, le=1e12)]
+OnBreak = Literal["continue", "restart", "raise"]  # after a stream's first content
 LONGEST_TENANT = 256  # characters of a name
 
 
@@ -108,6 +109,9 @@ class EndpointConfig(Limits, frozen=True, kw_only=True):
     # Loading turns "PROVIDER/MODEL", or nothing, into the listed price where there is one.
     price: Price | str | None = None
     context_window: Positive | None = None  # it bounds what a budget reserves
+    # A provider's service, which one client's backlog cannot slow. Loading knows the usual hosts.
+    hosted: bool | None = None
+    cache_marks: bool | None = None  # Seawall may ask it to cache a prompt; by default, if Claude
 
     def __repr__(self) -> str:
         # Headers and the rest of the URL may hold keys.
@@ -127,6 +131,7 @@ class RequestClass(Section, frozen=True, kw_only=True):
     hedge_after: Seconds | None = None
     max_consecutive_overload_retries: Count | None = None
     fallback_on_overload_exhaustion: bool | None = None
+    on_break: OnBreak | None = None
 
 
 class ContextOverflow(Section, frozen=True, kw_only=True):
@@ -174,6 +179,7 @@ class Policy(Struct, frozen=True):
     hedge_after: float | None = None  # half of the call's timeout
     max_consecutive_overload_retries: float = inf
     fallback_on_overload_exhaustion: bool = True
+    on_break: OnBreak | None = None  # continue, but only where the same model can do so exactly
 
 
 FOREGROUND = Policy("foreground")

@@ -156,6 +156,12 @@ PROFILES = [
 ]
 
 
+def is_hosted(config: EndpointConfig) -> bool:
+    """Whether its address is a known provider's."""
+    profile = profile_for(config)
+    return not profile.is_self_hosted and profile != Profile()
+
+
 def profile_for(config: EndpointConfig) -> Profile:
     for profile in PROFILES:
         if profile.is_self_hosted and config.model == f"{profile.name}/{config.upstream_model}":

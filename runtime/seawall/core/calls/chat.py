@@ -1,89 +1,30 @@
 """What one attempt does, for a plain call and for a stream."""
 
 from collections.abc import Awaitable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
-from weakref import ref
-from zlib import crc32
 
 from msgspec.structs import replace
 
 from seawall_machines.admission.endpoint import EndpointState
-from seawall_machines.failures.errors import AgentError, ValidationError
+from seawall_machines.failures.errors import AgentError
 from seawall_machines.outcome import ANSWERED, Ending
-from seawall_machines.records import Extent
 from seawall_machines.routing.progress import LEASE
-from seawall_machines.ticket import Payload
 
-from ...providers.apis.codec import encode
 from ...providers.apis.conversation import STATE, ChatRequest, Reply
-from ...providers.apis.extent import choices_of, extent_of
 from ...providers.apis.reader import Reader
 from ...providers.apis.registry import APIS
-from ...providers.apis.sizes import output_limit, prefix_keys, with_output_limit
+from ...providers.apis.sizes import with_output_limit
 from ...providers.client import Prepared
 from ...providers.upstream import check_answer
 from ..actors.lease import Lease
 from .call import Call
 from .fixing import Fixable
 from .ledger import Ledger
+from .payload import ChatPayload
 from .pinning import may_act, pin
 
 T = TypeVar("T")
-_EFFORTS = ("reasoning_effort", "reasoning", "thinking", "output_config")
-
-
-class ChatPayload(Payload):
-    is_text = True
-
-    def __init__(self, request: ChatRequest, ledger: Ledger, is_stream: bool) -> None:
-        self._request = request
-        self.is_stream = is_stream
-        # Each fourfold step in the output limit is a kind of its own.
-        size = (ledger.plan.demand.output_limit or 0).bit_length() // 2
-        self.kind = (is_stream, size)
-        if not request.body.keys().isdisjoint(_EFFORTS):
-            self.kind = (is_stream, size, *_efforts(request.body))
-        self._ledger = ref(ledger)  # a cycle would keep the prompt until the next collection
-
-    @property
-    def choices(self) -> int:
-        return choices_of(self._request.body)
-
-    @cached_property
-    def extent(self) -> Extent:
-        try:
-            return extent_of(self._request.body, output_limit(self._request))
-        except ValidationError:  # it cannot be encoded, unless an endpoint drops the field at fault
-            return Extent(is_open=True)
-
-    @cached_property
-    def prefixes(self) -> tuple[int, int]:
-        ledger = self._ledger()
-        opening, conversation = prefix_keys(self._request)
-        return opening, hash((conversation, ledger and ledger.session))
-
-    @cached_property
-    def fingerprint(self) -> int:
-        try:
-            return crc32(encode(self._request.body))
-        except ValidationError:  # a request that cannot be encoded is never sent
-            return 0
-
-    def fault_at(self, endpoint: str) -> AgentError | None:
-        if ledger := self._ledger():
-            actor = ledger.supervisor.directory_of(ledger.plan).actors[endpoint]
-            try:
-                actor.upstream.prepare(self._request, actor.credentials.headers, stream=False)
-            except ValidationError as error:
-                ledger.skip(actor.state, error)
-                return error
-        return None
-
-
-def _efforts(body: Mapping[str, Any]) -> list[int]:
-    """As digests, since an endpoint keeps them and a caller chooses their size."""
-    return [hash(repr(body[name])) for name in _EFFORTS if name in body]
 
 
 class Chat(Fixable[T]):

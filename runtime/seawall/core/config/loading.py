@@ -15,8 +15,8 @@ from seawall_machines.failures.errors import ValidationError
 from ...extras import install_advice
 from ...providers.apis.registry import APIS
 from ...providers.auth.variables import expand, is_well_formed, variables_in
-from ...providers.clouds.addresses import address_fault, completed
-from ...providers.profiles import PROFILES
+from ...providers.clouds.addresses import address_fault, cloud_of, completed
+from ...providers.profiles import PROFILES, is_hosted
 from ...suggestions import suggestion
 from .documents import convert, read_toml
 from .keywords import is_secret
@@ -72,7 +72,7 @@ def standard_endpoint(model: str) -> EndpointConfig:
     )
     for key, problem in _endpoint_faults(endpoint, need_keys=True):
         raise ValidationError(f"{url_variable if key == 'base_url' else model}: {problem}")
-    return with_price(endpoint)
+    return _filled_in(endpoint)
 
 
 def _plain(value: Any) -> Any:
@@ -90,7 +90,13 @@ def _named(name: str, endpoint: EndpointConfig) -> EndpointConfig:
         upstream_model=endpoint.upstream_model or model,
     )
     is_usable = _is_http_url(endpoint.base_url) and "${" not in endpoint.base_url
-    return with_price(completed(endpoint)) if is_usable else endpoint
+    return _filled_in(completed(endpoint)) if is_usable else endpoint
+
+
+def _filled_in(endpoint: EndpointConfig) -> EndpointConfig:
+    if endpoint.hosted is None and (is_hosted(endpoint) or cloud_of(endpoint)):
+        endpoint = replace(endpoint, hosted=True)
+    return with_price(endpoint)
 
 
 def _faults(config: Config, need_keys: bool) -> Iterator[tuple[str, str]]:
