@@ -24,6 +24,7 @@ from seawall.lab import (
 )
 
 SECOND = {"round_trip": 0, "first_token": 1, "per_output_token": 0, "output_tokens": 100}
+ONE = {"burst": 1}
 
 
 def scenario(behaviour, *loads, duration=100, second=None, **fields):
@@ -99,6 +100,29 @@ def test_a_session_waits_for_each_answer_and_reads_its_cache(client):
     assert result.failures == {"NOT_REACHED": 10}
     assert result.classes["foreground"].p50 == pytest.approx(2)
     assert result.tokens == result.tokens_answered == sum(range(9100, 19_100, 1000))
+
+
+@pytest.mark.parametrize(("hints", "share"), [(True, 0.4), (False, 0)])
+def test_only_turns_with_hints_ask_to_be_cached(hints, share):
+    load = {"burst": 2, "turns": 2, "prompt_tokens": 2000, "turn_tokens": 1000, "hints": hints}
+    given = scenario({"like": "anthropic"}, load)
+    assert {call.session for call in given.calls(0)} == ({"0", "1"} if hints else {None})
+    assert run_scenario(given, client=backoff_client).cached_share == share
+
+
+@pytest.mark.parametrize(("room", "least", "most"), [(None, 0.85, 0.95), (5000, 0.15, 0.35)])
+def test_documents_are_cached_as_far_as_there_is_room(room, least, most):
+    server = {"like": "vllm", "first_token": 0.01, "per_prompt_token": 1e-6, "cache_tokens": room}
+    load = {"rate": 1, "documents": 4, "document_tokens": 4096, "deadline": 9}
+    result = run_scenario(scenario(server, load, duration=60), client=backoff_client)
+    assert least < result.cached_share < most
+    assert result.tokens == result.offered * (4096 + 50 + 100)
+
+
+def test_a_random_failure_can_ask_for_a_wait():
+    failing = {"fail_status": 429, "fail_retry_after": 7}
+    given = scenario(failing | {"phases": [{"start": 0, "end": 1, "set": {"fail_share": 1}}]}, ONE)
+    assert run_scenario(given, client=backoff_client).p50 == pytest.approx(7 + 1)
 
 
 def test_headers_that_give_instants_leave_a_run_repeatable():

@@ -38,6 +38,29 @@ request_class = "background"
 tenant = "bolt"
 """
 
+# The first task ends at 5 s. The second has one answer before the outage, and loses its next turn.
+# Of the 14,336 tokens in the four prompts, the first task's later turns repeat 3,072 and 4,096.
+TASKS = """
+duration = 20
+[providers.primary]
+like = "openai"
+round_trip = 0
+first_token = 1
+per_output_token = 0
+phases = [{ start = 10, set = { fail_share = 1, fail_status = 400 } }]
+[[loads]]
+name = "early"
+burst = 1
+turns = 3
+prompt_tokens = 3072
+turn_tokens = 1024
+[[loads]]
+burst = 1
+start = 8.5
+turns = 3
+prompt_tokens = 2048
+"""
+
 PRICED = '[endpoints.main]\nbase_url = "http://a.invalid"\nprice = { input = 2, output = 10 }\n'
 
 

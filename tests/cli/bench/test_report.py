@@ -5,7 +5,7 @@ import pytest
 
 from seawall.cli.bench import progress
 from seawall.providers.apis.registry import APIS
-from tests.cli.bench.days import CALM, CROWD, PRICED, figures, run, write
+from tests.cli.bench.days import CALM, CROWD, PRICED, TASKS, figures, run, write
 
 OUTAGE = """
 duration = 20
@@ -33,6 +33,21 @@ def test_it_leads_with_the_share_of_all_calls_and_then_explains(capsys):
     for shown in out, page:
         assert re.search(r"\d+(\.\d)?%", shown)[0] == "40%"
         assert "Lost 6: 6 timed out. It answered 100% of what was attainable." in shown
+
+
+def test_tasks_and_caches_are_shown_on_a_day_that_has_them(capsys):
+    out = words(run(capsys, TASKS, html=Path("day.html"))[1].out)
+    page = words(Path("day.html").read_text())
+    assert "Tasks 50% p50 1.00 s" in page and "Cost - Cached 50%" in page
+    for shown in out, page:
+        assert "6 calls in 20 s. They make up 2 tasks." in shown
+        assert "Answered Tasks p50 p95 p99 Cost Cached Lost" in shown
+        assert "load:early seawall 100% 100% 1.00 s 1.00 s 1.00 s - 58.3% 0" in shown
+        assert "25% of its answers went to tasks that did not finish." in shown
+    for result in figures(capsys, TASKS)[0].values():
+        counts = [result[name] for name in ("tasks", "tasks_finished", "wasted", "cached_share")]
+        assert counts == [2, 1, 1, 0.5]
+    assert not re.search("[Tt]asks|Cached", run(capsys, CROWD)[1].out)
 
 
 def test_cost_is_put_down_to_each_class_and_tenant(capsys):

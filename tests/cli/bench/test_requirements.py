@@ -4,7 +4,7 @@ import pytest
 
 from seawall import ValidationError
 from seawall.cli.bench import bench
-from tests.cli.bench.days import CALM, CROWD, PRICED, figures, run, write
+from tests.cli.bench.days import CALM, CROWD, PRICED, TASKS, figures, run, write
 from tests.cli.commands import SEAWALL, finish
 
 FLAKY = """
@@ -47,6 +47,16 @@ def test_a_requirement_sets_the_exit_status(capsys, holds, fails):
     status, printed = run(capsys, CALM, require=[holds, fails])
     assert status == 1 and f"FAILS  seawall: {fails}" in printed.out
     assert printed.err.startswith(f"failed: day, seawall: {fails}: ")
+
+
+def test_tasks_and_caches_can_be_required(capsys):
+    holds = ["tasks>=2", "load:early.tasks_finished>=1", "wasted<=25%", "cached_share>=0.5"]
+    fails = ["tasks_finished>0.5", "wasted<0.25", "load:early.cached_share>=60%"]
+    status, printed = run(capsys, TASKS, require=holds + fails)
+    assert status == 1
+    assert [line.split(": ")[2:] for line in printed.err.splitlines()] == [
+        [*each] for each in zip(fails, ["50%", "25%", "58.3%"], strict=True)
+    ]
 
 
 def test_answered_is_of_the_calls_offered_and_not_of_the_attainable(capsys):

@@ -7,17 +7,19 @@ from statistics import fmean
 from msgspec import Struct
 
 from ..bench.comparison import Comparison, Entry
-from ..bench.figures import COUNT, DOLLARS, FIGURES, SECONDS, parts_of
+from ..bench.figures import COUNT, DOLLARS, FIGURES, SECONDS, SHARE, parts_of
 from ..harness.result import ClassResult, Result
 from ..harness.summary import last_fault
 
 # What users felt comes first.
 COLUMNS = {
     "answered": "Answered",
+    "tasks_finished": "Tasks",
     "p50": "p50",
     "p95": "p95",
     "p99": "p99",
     "cost": "Cost",
+    "cached_share": "Cached",
     "lost": "Lost",
     "attainable": "Attainable",
     "calls_per_answer": "Calls/answer",
@@ -40,6 +42,20 @@ class Row(Struct, frozen=True):
     client: str
     cells: dict[str, str]  # by figure: the mean of the seeds
     spreads: dict[str, str]  # from the least to the most, where the seeds differ
+
+
+def columns(comparison: Comparison) -> dict[str, str]:
+    """The headings by figure. Tasks and caches have theirs only on a day that has any."""
+    results = [result for entry in comparison.entries.values() for result in entry.results]
+    is_shown = {
+        "tasks_finished": _has_tasks(results),
+        "cached_share": any(result.cached_share for result in results),
+    }
+    return {name: heading for name, heading in COLUMNS.items() if is_shown.get(name, True)}
+
+
+def _has_tasks(results: Sequence[Result]) -> bool:
+    return any(result.tasks < result.offered for result in results)
 
 
 def mean(name: str, parts: Sequence[ClassResult]) -> float | None:
@@ -100,6 +116,8 @@ def extent(comparison: Comparison) -> str:
     offered, duration = fmean(r.offered for r in results), comparison.scenario.duration
     seconds, unit = time_unit(duration)
     said = f"{COUNT.show(offered)} calls in {duration / seconds:.3g} {unit}."
+    if _has_tasks(results):
+        said += f" They make up {COUNT.show(fmean(r.tasks for r in results))} tasks."
     if any(r.cost is None for entry in comparison.entries.values() for r in entry.results):
         said += " Cost needs a price on each endpoint."
     return said
@@ -122,6 +140,8 @@ def explanation(comparison: Comparison, entry: Entry) -> Iterator[str]:
         yield f"Lost {_count(losses.total() / len(results))}: {'; '.join(reasons)}."
         if (attained := mean("attained", results)) is not None:
             yield _attained(attained)
+        if wasted := mean("wasted", results):
+            yield f"{SHARE.show(wasted)} of its answers went to tasks that did not finish."
     else:
         yield "Lost none."
     if ideal := [result.ideal_time for result in results if result.ideal_time]:
@@ -137,7 +157,7 @@ def explanation(comparison: Comparison, entry: Entry) -> Iterator[str]:
 
 def _attained(share: float) -> str:
     if share <= 1:
-        return f"It answered {FIGURES['attained'].unit.show(share)} of what was attainable."
+        return f"It answered {SHARE.show(share)} of what was attainable."
     return "It answered more than the ideal client, which takes calls in order and is no ceiling."
 
 

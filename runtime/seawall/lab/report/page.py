@@ -1,19 +1,24 @@
 """Comparisons as one page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from html import escape
 
 from ..bench.comparison import Comparison
-from .findings import COLUMNS, Row, by_part, explanation, extent, judgements, mean, overall, row
+from .findings import Row, by_part, columns, explanation, extent, judgements, mean, overall, row
 from .markup import aside, document, grid, table
 from .timelines import Timelines, colours
 
 _VERDICTS = {True: '<span class="holds">holds</span> ', False: '<span class="fails">fails</span> '}
+_ON_CARDS = "tasks_finished", "p50", "p95", "p99", "cost", "cached_share"
 _KEY = (
     "Latency is of the answered calls. Attainable is the share that an ideal client would answer, "
     "knowing every limit and fault in advance and taking calls in order. Backoff retries each call "
     "by itself, as the openai SDK does."
 )
+_MORE_KEYS = {
+    "tasks_finished": "Tasks is the share of them that had every turn answered.",
+    "cached_share": "Cached is the share of the prompts' tokens that providers read from a cache.",
+}
 
 
 def page(comparisons: Sequence[Comparison], subtitle: str) -> str:
@@ -31,6 +36,8 @@ def _overview(comparisons: Sequence[Comparison]) -> str:
         cells = row(client, entry.results).cells
         verdict = _VERDICTS[all(each.holds for each in entry.verdicts)] if entry.verdicts else ""
         rest = f"p95 {cells['p95']}" + f", {cells['cost']}" * (cells["cost"] != "-")
+        if "tasks_finished" in columns(comparison):
+            rest += f", {cells['tasks_finished']} of tasks"
         return (
             f"<b>{cells['answered']}</b> {verdict}{_bar(comparison, client)}<small>{rest}</small>"
         )
@@ -52,10 +59,12 @@ def _section(comparison: Comparison) -> Iterator[str]:
     yield from map(aside, filter(None, (scenario.description, extent(comparison))))
     yield from (f'<p class="caveat">{escape(each)}</p>' for each in comparison.caveats)
     yield f'<div class="cards">{"".join(_card(comparison, each) for each in whole)}</div>'
-    rows = list(map(_cells, whole))
+    shown = columns(comparison)
+    rows = [_cells(each, shown) for each in whole]
     for title, part in by_part(comparison):
-        rows += [escape(title)], *map(_cells, part)
-    yield f"<h3>Figures</h3>{table(['', *COLUMNS.values()], rows)}{aside(_KEY)}"
+        rows += [escape(title)], *(_cells(each, shown) for each in part)
+    key = " ".join([_KEY, *(said for name, said in _MORE_KEYS.items() if name in shown)])
+    yield f"<h3>Figures</h3>{table(['', *shown.values()], rows)}{aside(key)}"
     results = next(iter(comparison.entries.values())).results
     seed = f", with seed {results[0].seed}" * (len(results) > 1)
     for heading, charts in Timelines(comparison).groups().items():
@@ -66,8 +75,9 @@ def _section(comparison: Comparison) -> Iterator[str]:
 def _card(comparison: Comparison, whole: Row) -> str:
     client, entry = whole.client, comparison.entries[whole.client]
     felt = "".join(
-        f"<div><dt>{COLUMNS[name]}</dt><dd>{whole.cells[name]}</dd></div>"
-        for name in ("p50", "p95", "p99", "cost")
+        f"<div><dt>{heading}</dt><dd>{whole.cells[name]}</dd></div>"
+        for name, heading in columns(comparison).items()
+        if name in _ON_CARDS
     )
     verdicts = "".join(
         f"<p>{'' if holds is None else _VERDICTS[holds]}{escape(said)}</p>"
@@ -84,8 +94,8 @@ def _card(comparison: Comparison, whole: Row) -> str:
     )
 
 
-def _cells(shown: Row) -> list[str]:
-    return [escape(shown.client), *(_cell(shown, name) for name in COLUMNS)]
+def _cells(shown: Row, names: Iterable[str]) -> list[str]:
+    return [escape(shown.client), *(_cell(shown, name) for name in names)]
 
 
 def _cell(shown: Row, name: str) -> str:

@@ -1,11 +1,11 @@
 """A comparison as text for a terminal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from textwrap import fill
 
 from ..bench.comparison import Comparison
 from .charts import printable
-from .findings import COLUMNS, Row, by_part, explanation, extent, judgements, overall
+from .findings import Row, by_part, columns, explanation, extent, judgements, overall
 
 WIDTH = 100
 _VERDICTS = {True: "holds  ", False: "FAILS  ", None: " " * 7}
@@ -13,8 +13,11 @@ _VERDICTS = {True: "holds  ", False: "FAILS  ", None: " " * 7}
 
 def text(comparison: Comparison) -> str:
     scenario, entries = comparison.scenario, comparison.entries
-    whole = [["", *COLUMNS.values()], *_cells(overall(comparison), "")]
-    parts = [line for title, rows in by_part(comparison) for line in ([title], *_cells(rows, "  "))]
+    shown = columns(comparison)
+    whole = [["", *shown.values()], *_cells(overall(comparison), shown, "")]
+    parts: list[list[str]] = []
+    for title, rows in by_part(comparison):
+        parts += [title], *_cells(rows, shown, "  ")
     table = [printable(f"  {line}") for line in aligned(whole + parts)]
     lines = [printable(f"{scenario.name}: {scenario.description}".removesuffix(": "))]
     lines += f"  {extent(comparison)}", *(_wrap(f"Note: {each}") for each in comparison.caveats)
@@ -30,11 +33,11 @@ def text(comparison: Comparison) -> str:
     return "\n".join(lines)
 
 
-def _cells(rows: Sequence[Row], indent: str) -> Iterator[list[str]]:
+def _cells(rows: Sequence[Row], names: Collection[str], indent: str) -> Iterator[list[str]]:
     for row in rows:
-        yield [indent + row.client, *row.cells.values()]
+        yield [indent + row.client, *(row.cells[name] for name in names)]
         if row.spreads:
-            yield [f"{indent}  range", *(row.spreads.get(name, "") for name in COLUMNS)]
+            yield [f"{indent}  range", *(row.spreads.get(name, "") for name in names)]
 
 
 def aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
