@@ -1,6 +1,7 @@
 """What a call asks of an endpoint."""
 
 from collections.abc import Hashable
+from enum import Enum, auto
 from functools import cached_property
 from itertools import count
 from math import inf
@@ -39,6 +40,39 @@ class Demand(Struct, frozen=True, gc=False):
         return self.deadline - min(latency / 2, 0.9 * self.timeout)
 
 
+class Prefix(Struct, frozen=True, gc=False):
+    """A prompt up to some place, at which another may part from it."""
+
+    key: int  # the same, in this process, for prompts that are alike so far
+    tokens: int  # guessed from its characters
+    offset: int = 0  # the characters of its messages' text, with one for each image or file
+    is_break: bool = True  # it ends with a line or a part, so the prompt can be divided there
+
+
+class Outline(Struct, frozen=True, gc=False):
+    """What a prompt may have in common with others."""
+
+    prefixes: tuple[Prefix, ...] = ()  # shortest first; the last is the whole prompt
+    opening: int | None = None  # the key of its tools and instructions
+    turns: int = 0  # that the model has had in it
+    history: int | None = None  # the key up to the end of the last of those
+
+
+class Marks(Struct, frozen=True, gc=False):
+    """Where an attempt asks for its prompt to be cached, by the offsets of its prefixes."""
+
+    ends: frozenset[int]
+    breaks: frozenset[int]  # Its text must be divided here, as it was when it was cached.
+
+
+class Caching(Enum):
+    """Who says what is cached, at a provider that caches only when asked."""
+
+    CALLER = auto()
+    NOBODY = auto()  # The caller wrote for that provider's API, and did not ask.
+    SEAWALL = auto()
+
+
 class Payload:
     """What a call sends. An operation's cannot be seen, so each is taken to be like no other."""
 
@@ -47,6 +81,7 @@ class Payload:
     tenant = ""  # who sends it; calls with no tenant count as one
 
     is_text = False  # Its size was guessed from its characters.
+    is_indexed = False  # The index of prefixes has counted it.
 
     @property
     def choices(self) -> int:
@@ -58,10 +93,14 @@ class Payload:
         """None if there is nothing to tell its cost by."""
         return None
 
-    @property
-    def prefixes(self) -> tuple[int, int]:
-        """The same for text that opens alike, and the same for the turns of one conversation."""
-        return self.fingerprint, self.fingerprint
+    @cached_property
+    def outline(self) -> Outline:
+        """It takes a pass over the prompt, so it is asked for only where it may matter."""
+        return Outline()
+
+    @cached_property
+    def caching(self) -> Caching:
+        return Caching.NOBODY
 
     @cached_property
     def fingerprint(self) -> int:
@@ -127,6 +166,8 @@ class Ticket:
     number: int  # in the order of sending
     is_probe = False
     has_content = False
+    marks: Marks | None = None
+    expected_read = 0.0  # the tokens of its prompt that were in the cache as it was sent
 
     def __init__(self, demand: Demand, payload: Payload) -> None:
         self.demand = demand

@@ -38,6 +38,10 @@ class Tuning(Struct, frozen=True, kw_only=True):
     guessed_deadlines: bool = True
     passing: bool = True
     reserve: bool = True
+    # Caches.
+    affinity: bool = True
+    spreading: bool = True  # of a prefix that many read
+    cache_marks: bool = True
     # Silence and speed.
     hedges: bool = True
     hedge_budget: bool = True

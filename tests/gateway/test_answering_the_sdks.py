@@ -42,7 +42,8 @@ def create(client, **options):
 @asynccontextmanager
 async def simulated(provider, dialect="openai", hooks=None, **config):
     transport = SimulatedTransport({"a": provider})
-    config["endpoints"] = {"a": {"base_url": "http://a/v1", "dialect": dialect}}
+    endpoint = {"base_url": "http://a/v1", "dialect": dialect, "cache_marks": False}
+    config["endpoints"] = {"a": endpoint}
     async with seawall.open_runtime(config, transport=transport, hooks=hooks) as runtime:
         yield runtime
         assert transport.open_responses == runtime.statistics()["a"].in_flight == 0

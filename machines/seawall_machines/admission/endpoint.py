@@ -23,8 +23,10 @@ from ..limits.declared import Declared
 from ..limits.limiter import Limiter
 from ..limits.slots import Slots
 from ..outcome import ANSWERED, Ending, Outcome
+from ..prompts.cache import NO_SAVING, Cache
 from ..prompts.counting import counts
 from ..prompts.estimates import Estimates
+from ..prompts.index import SHORTEST, PrefixIndex
 from ..records import Allowance, Usage
 from ..ticket import Claim, Cost, Demand, Payload, Ticket
 from ..tuning import Tuning
@@ -37,7 +39,14 @@ _LOOKED_AT = 30  # The newest open calls show whose calls hang.
 
 
 class EndpointState:
-    def __init__(self, name: str, config: EndpointConfig, tuning: Tuning, now: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        config: EndpointConfig,
+        tuning: Tuning,
+        now: float,
+        index: PrefixIndex | None = None,
+    ) -> None:
         self.name = name
         self.tuning = tuning
         self.leases: dict[Ticket, None] = {}
@@ -47,6 +56,7 @@ class EndpointState:
         self.overloads = 0  # Such failures since the last answer.
         self.health = Health(tuning)
         self.estimates = Estimates()
+        self.cache = Cache(name, index or PrefixIndex(), tuning)
         self.hedges = HedgeBudget(tuning)
         self.declared = Declared(name, lambda: len(self.leases))
         self.group = Group("", tuning, now)
@@ -83,6 +93,7 @@ class EndpointState:
 
     def withdraw(self, ticket: Ticket, now: float) -> None:
         self.group.queue.discard(ticket)
+        self.cache.forget(ticket)
 
     def headers(
         self, ticket: Ticket, stated: tuple[Allowance | None, ...], is_accepted: bool, now: float
@@ -95,6 +106,8 @@ class EndpointState:
         ticket.has_content, self.overloads = True, 0
         self.latency.began(ticket, seconds, now)
         self.health.answered(ticket, now)
+        if ticket.payload.is_indexed:
+            self.cache.began(ticket, self.estimates.scale, now)
         if ticket.payload.is_stream:
             self.slots.learned.stream_began(seconds)
         if self._circuit[1]:
@@ -115,9 +128,12 @@ class EndpointState:
                 self.content(ticket, outcome.seconds, now)
             ahead = ticket.claim.in_flight + 1
             self.latency.answered(outcome.seconds, usage.work, ahead, outcome.in_flight, now)
-            self.estimates.learn(ticket.demand, ticket.payload, ticket.sent_at, usage)
+            self.estimates.learn(ticket.demand, ticket.payload, usage)
+            if ticket.payload.is_indexed and usage.input_tokens and not usage.estimated:
+                self.cache.learn(ticket, usage, now)
             self.deadline.answered(now - ticket.demand.began, now)
         else:
+            self.cache.forget(ticket)
             self._unanswered(outcome, now)
         self.hedges.observe(outcome)
         self.group.observe(self, outcome, now)
@@ -151,8 +167,13 @@ class EndpointState:
     ) -> Claim:
         output, limit = self.estimates.output, demand.output_limit
         output = output if limit is None or output < limit else limit
-        prompt, cached = self.estimates.prompt(demand, payload, now)
-        cached = cached and cached * self.tuning.cache_estimates
+        scale = self.estimates.scale if payload.is_text else 1
+        prompt, cached = demand.prompt_tokens * scale, 0.0
+        if demand.prompt_tokens >= SHORTEST and self.cache.is_trusted:
+            # What is cached has been counted, so only the rest needs a guess.
+            guessed, cached = self.cache.warm(demand, payload, now)
+            prompt = cached + max(0, demand.prompt_tokens - guessed) * scale
+            cached *= self.tuning.cache_estimates
         free = cached and self._uncounted(cached)
         return Claim(
             Cost(1, prompt - free, output),
@@ -176,7 +197,7 @@ class EndpointState:
     def _uncounted(self, cache_reads: float) -> float:
         """Until headers show it: providers that cache only when asked leave the reads out."""
         if (is_counted := self.group.throttle.counts_cache_reads) is None:
-            is_counted = not (self.config.dialect == "anthropic" or self.estimates.has_seen_writes)
+            is_counted = not (self.config.dialect == "anthropic" or self.cache.has_been_written)
         return 0 if is_counted else cache_reads
 
     def is_newest_first(self, oldest: Ticket, now: float) -> bool:
@@ -198,6 +219,8 @@ class EndpointState:
         self.leases[ticket] = None
         self.counters["requests"] += 1
         self.latency.sent(ticket)
+        if ticket.demand.prompt_tokens >= SHORTEST:
+            self.cache.begin(ticket, now)
         self.granted.append(ticket)
         if ticket.is_probe:
             self._announce_circuit(now)
@@ -226,13 +249,21 @@ class EndpointState:
     def is_healthy(self) -> bool:
         return self.health.open_for is None and self.health.blame.failure_share() < _MOSTLY_WELL
 
-    def glance(self, is_stream: bool) -> Outlook:
-        """Its load and its speed, as if nothing could make a call wait."""
+    def glance(self, demand: Demand, payload: Payload, now: float) -> Outlook:
+        """Its load, its speed and its cache, as if nothing could make a call wait."""
         queued = self.queued if self.group.queue.lanes or self.arriving else 0
-        seconds, pace = self.latency.expected(is_stream)
-        load = (len(self.leases) + queued) / self.config.weight
-        pace *= self.tuning.replica_speed
-        return Outlook(queued=queued, load=load, seconds=seconds, pace=pace)
+        seconds, pace = self.latency.expected(payload.is_stream)
+        calls, saving = len(self.leases) + queued, NO_SAVING
+        if demand.prompt_tokens >= SHORTEST:
+            output = min(self.estimates.output, demand.output_limit or inf)
+            saving = self.cache.saving(demand, payload, output, now)
+        return Outlook(
+            queued=queued,
+            load=calls / self.config.weight,
+            seconds=seconds,
+            pace=pace * self.tuning.replica_speed,
+            saving=saving,
+        )
 
     def outlook(self, demand: Demand, payload: Payload, now: float) -> Outlook:
         health, latency, group, in_flight = self.health, self.latency, self.group, len(self.leases)
@@ -241,7 +272,7 @@ class EndpointState:
         coming, own = self.arriving.total(), self.arriving.get(payload.tenant, 0)
         ahead = min(coming, (own + 1) * len(self.arriving))
         backlog, least_wait = group.forecast(self, claim, ahead, latency.typical, now)
-        glance, limit = self.glance(payload.is_stream), self.config.max_queue
+        glance, limit = self.glance(demand, payload, now), self.config.max_queue
         if has_no_room := glance.queued >= limit and pause_wait + circuit_wait + backlog > 0:
             lanes = [
                 lane for lane in group.lanes_of(self) if claim.failures or not lane.key.failures
@@ -267,6 +298,7 @@ class EndpointState:
             latency.answered_at,
             claim.failures > 0
             and health.blame.fails_several(in_flight > 0 and not health.open_for),
+            glance.saving,
         )
 
     def _too_large(self, claim: Claim) -> str:
@@ -346,6 +378,7 @@ class EndpointState:
 
     def reconfigure(self, config: EndpointConfig, is_in_fleet: bool, now: float) -> None:
         self.config = config
+        self.cache.reconfigure(config)
         self.declared.change(config, is_in_fleet)
         self.limiters = self._learned + self.declared.limiters
 

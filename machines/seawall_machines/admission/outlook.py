@@ -5,6 +5,7 @@ from math import inf
 from msgspec import Struct
 
 from ..failures.errors import AgentError
+from ..prompts.cache import NO_SAVING, Saving
 
 
 class Outlook(Struct, frozen=True, gc=False):
@@ -31,6 +32,7 @@ class Outlook(Struct, frozen=True, gc=False):
     pace: float = 0.0  # for comparing that with a replica's; 0 if unknown
     answered_at: float = -inf
     sheds_others: bool = False  # it fails some of all calls, so this one may only be unlucky
+    saving: Saving = NO_SAVING  # by its cache
 
     @property
     def blocked(self) -> float:

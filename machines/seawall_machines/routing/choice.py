@@ -1,4 +1,7 @@
-"""The choice among a model's replicas: the one that is expected to answer soonest."""
+"""The choice among a model's replicas: the one that is expected to answer soonest.
+
+Where one has more of the prompt in its cache, that is weighed against any wait for it.
+"""
 
 from collections.abc import Sequence
 from math import inf
@@ -11,6 +14,8 @@ from .routes import Replica
 
 _SLOWER = 1.5  # A smaller difference in speed is noise, and must not upset the weights.
 _LEAST_SHARE = 0.01  # A slow replica keeps a few calls, or its recovery would go unnoticed.
+_WARMER = 1.1  # A smaller saving must not upset the weights either.
+_CROWD = 8.0  # This many calls are taken to halve the speed of a server of one's own.
 
 
 class Option(Struct, frozen=True, gc=False):
@@ -25,11 +30,20 @@ class Option(Struct, frozen=True, gc=False):
     down_since: float = inf
 
 
-def choose(options: Sequence[Option], rng: Random) -> Option:
-    """The first was drawn by weight, and keeps the call unless another is better."""
+def choose(options: Sequence[Option], rng: Random, patience: float = inf) -> Option:
+    """The first was drawn by weight, and keeps the call unless another is better.
+
+    A cache is worth at most `patience` seconds of waiting.
+    """
     best = options[0]
     for rival in options[1:]:
         mine, theirs = best.outlook, rival.outlook
+        if mine.saving is not theirs.saving:
+            if _is_worth_its_cache(best, rival, patience):
+                continue
+            if _is_worth_its_cache(rival, best, patience):
+                best = rival
+                continue
         gain = 0.0  # the seconds by which the rival's answer would be quicker
         if mine.pace and theirs.pace:
             ratio = theirs.pace / mine.pace
@@ -39,3 +53,22 @@ def choose(options: Sequence[Option], rng: Random) -> Option:
         if (rival.is_down, rival.delay - gain, theirs.load) < (best.is_down, best.delay, mine.load):
             best = rival
     return best
+
+
+def _is_worth_its_cache(warm: Option, cold: Option, patience: float) -> bool:
+    """Whether its time and its bill, multiplied, are the less. So a tenth of each weighs alike."""
+    mine, theirs = warm.outlook, cold.outlook
+    work, bill = theirs.saving.work / mine.saving.work, theirs.saving.bill / mine.saving.bill
+    if max(work, bill) < _WARMER or warm.is_down or warm.backoff:
+        return False
+    if warm.delay > max(cold.delay, patience) and warm.delay > cold.delay * _WARMER:
+        return False
+    seconds = mine.seconds or theirs.seconds or 1.0
+    ratio = theirs.pace / mine.pace if mine.pace and theirs.pace else 1.0
+    speed = ratio if ratio * _SLOWER < 1 else _crowding(cold) / _crowding(warm)
+    return warm.delay + seconds < (cold.delay + seconds * speed * work) * bill
+
+
+def _crowding(option: Option) -> float:
+    config = option.endpoint.config
+    return 1.0 if config.hosted else 1 + option.outlook.load * config.weight / _CROWD

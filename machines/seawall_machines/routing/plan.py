@@ -199,16 +199,17 @@ class Plan:
 
     # What next.
 
-    def first_choice(self) -> Replica:
+    def first_choice(self, now: float) -> Replica:
         """Where a first attempt tries to go at once. Only if it cannot are the waits worked out."""
-        routes, is_stream = self.routes, self.payload.is_stream
+        routes, demand, payload = self.routes, self.demand, self.payload
         replicas = routes.replicas[self.model]
         if len(replicas) == 1:
             return replicas[0]
         if self.home and (home := routes.by_name.get(self.home)) in replicas:
             return home
-        some = routes.candidates(self.model, self._rng)
-        return choose([Option(each, each.glance(is_stream)) for each in some], self._rng).endpoint
+        some = routes.candidates(self.model, demand, payload, self._rng, now)
+        options = [Option(each, each.glance(demand, payload, now)) for each in some]
+        return choose(options, self._rng).endpoint
 
     def route(self, now: float, current: Replica | None = None) -> Route | AgentError:
         """Where the call should wait now, given that it waits at `current`, or why it fails."""
@@ -225,10 +226,12 @@ class Plan:
             self.policy.spill_after - (now - self._waiting_since), (self.demand.deadline - now) / 4
         )
         models = self._models(now)
+        # A wait for a warm replica must not send the call to a fallback.
+        patience = spill_in if len(models) > 1 else (self.demand.deadline - now) / 4
         choices: list[Option] = []
         stays_until = inf
         for model in models:
-            if best := self._best_of(model, current, now):
+            if best := self._best_of(model, current, patience, now):
                 prompt = best.delay - best.backoff < max(spill_in, EPSILON)
                 is_down = best.is_down
                 if is_down and self.fallback_delay and best.down_since > -inf:
@@ -243,7 +246,7 @@ class Plan:
         if not (choices or self.running or self.routes.config.fallback.has_set_retries):
             # With nowhere else to go, an endpoint that sheds some calls is worth more tries.
             shed = (each for each in models if self.progress.get(each, _FRESH).was_shed)
-            choices += filter(None, (self._best_of(each, current, now, True) for each in shed))
+            choices += filter(None, (self._best_of(each, current, 0.0, now, True) for each in shed))
         if not choices:
             return self._give_up(models, now)
         best = min(choices, key=lambda option: (option.is_down, option.delay))
@@ -305,7 +308,12 @@ class Plan:
         return {each: each.outlook(self.demand, self.payload, now) for each in replicas}
 
     def _best_of(
-        self, model: str, current: Replica | None, now: float, is_extra: bool = False
+        self,
+        model: str,
+        current: Replica | None,
+        patience: float,
+        now: float,
+        is_extra: bool = False,
     ) -> Option | None:
         progress = self.progress.get(model, _FRESH)
         tries = progress.failures + sum(each.config.model == model for each in self.running)
@@ -325,13 +333,13 @@ class Plan:
                 if is_home and option.delay < _STAY_HOME - (now - self._waiting_since):
                     return option
                 options.append(option)
-            return choose(options, self._rng) if options else None
+            return choose(options, self._rng, patience) if options else None
 
         if len(replicas) < 2:
             return best_of(replicas)
         known = (self.routes.by_name.get(self.home or ""), current)
         some = [each for each in known if each in replicas]
-        some += self.routes.candidates(model, self._rng)
+        some += self.routes.candidates(model, self.demand, self.payload, self._rng, now)
         best = best_of(some) if len(replicas) > FEW else None
         # Their queues even out. But one that waits with no queue is a sign that another is idle.
         if best and not (best.is_down or best.backoff) and (best.outlook.queued or not best.delay):

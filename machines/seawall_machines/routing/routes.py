@@ -8,6 +8,7 @@ from typing import Protocol
 
 from ..admission.outlook import Outlook
 from ..config import Config, EndpointConfig, policies
+from ..prompts.index import PrefixIndex
 from ..ticket import Demand, Payload
 from ..tuning import Tuning
 
@@ -24,7 +25,7 @@ class Replica(Protocol):
     @property
     def is_healthy(self) -> bool: ...
 
-    def glance(self, is_stream: bool) -> Outlook: ...
+    def glance(self, demand: Demand, payload: Payload, now: float) -> Outlook: ...
 
     def outlook(self, demand: Demand, payload: Payload, now: float) -> Outlook: ...
 
@@ -32,7 +33,14 @@ class Replica(Protocol):
 class Routes:
     """One config's view of the endpoints."""
 
-    def __init__(self, config: Config, endpoints: Iterable[Replica], tuning: Tuning) -> None:
+    def __init__(
+        self,
+        config: Config,
+        endpoints: Iterable[Replica],
+        tuning: Tuning,
+        index: PrefixIndex | None = None,
+    ) -> None:
+        self.index = index or PrefixIndex()
         self.config = config
         self.tuning = tuning
         self.tenants = config.tenants  # the newest, even once these routes have been replaced
@@ -54,13 +62,18 @@ class Routes:
             del self.by_name[endpoint.name]
         del self._weights[model]
 
-    def candidates(self, model: str, rng: Random) -> list[Replica]:
+    def candidates(
+        self, model: str, demand: Demand, payload: Payload, rng: Random, now: float
+    ) -> list[Replica]:
         """The replicas worth comparing. The first is drawn by weight."""
         replicas, totals = self.replicas[model], self._weights[model]
-        if len(replicas) > FEW:
-            return rng.choices(replicas, cum_weights=totals, k=_DRAWN)
-        first = bisect(totals, rng.random() * totals[-1], hi=len(totals) - 1)
-        return replicas[first:] + replicas[:first]
+        if len(replicas) <= FEW:
+            first = bisect(totals, rng.random() * totals[-1], hi=len(totals) - 1)
+            return replicas[first:] + replicas[:first]
+        drawn = rng.choices(replicas, cum_weights=totals, k=_DRAWN)
+        homes = map(self.by_name.get, self.index.homes(demand, payload, now))
+        warm = [each for each in homes if each and each.config.model == model]
+        return drawn + (rng.sample(warm, 2) if len(warm) > 2 else warm)
 
 
 class Sessions:

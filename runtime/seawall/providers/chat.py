@@ -5,7 +5,9 @@ from typing import Any
 
 from seawall_machines.config import Dialect, EndpointConfig
 from seawall_machines.failures.errors import ValidationError
+from seawall_machines.ticket import Marks
 
+from .apis.caching import MarkedRequest, add_marks
 from .apis.codec import Json, plain
 from .apis.conversation import ChatRequest, Reply, Untranslatable
 from .apis.names import legalise_names
@@ -14,7 +16,7 @@ from .apis.registry import APIS
 from .apis.turn import Turn
 from .client import Client
 from .clouds.routes import route_of
-from .draft import MESSAGES
+from .draft import CHAT, MESSAGES
 from .http.post import Send
 from .profiles import profile_for
 
@@ -30,6 +32,7 @@ class ChatClient(Client[Reply]):
         self._limit_field = field if field in api.output_limit_fields else None
         own_limits = APIS[config.dialect].output_limit_fields
         self._sets_limit = any(name in config.params for name in own_limits)
+        self._takes_marks = dialect in (CHAT, MESSAGES)
         self._known_params: Json | None = None
 
     def body(self, request: ChatRequest, stream: bool) -> Json:
@@ -39,8 +42,9 @@ class ChatClient(Client[Reply]):
         # These are dropped before and after translation, so that either API's name will do.
         for name in config.drop_params:
             body.pop(name, None)
-        if request.dialect != self.dialect:
-            body = self._translated(body, request.dialect)
+        marks = request.marks if type(request) is MarkedRequest and self._takes_marks else None
+        if request.dialect != self.dialect or (marks and self.dialect == CHAT):
+            body = self._translated(body, request.dialect, marks)
         api.restore(body, self._source.origin)
         if config.params:
             if self._sets_limit:
@@ -60,11 +64,17 @@ class ChatClient(Client[Reply]):
             body.pop(name, None)
         return body
 
-    def _translated(self, body: Json, dialect: Dialect) -> Json:
+    def _translated(self, body: Json, dialect: Dialect, marks: Marks | None) -> Json:
         body = {name: each for name, each in body.items() if name not in ("model", "stream")}
         try:
-            body = APIS[dialect].to_common(plain(body))
+            body = plain(body)
+            if dialect == self.dialect and marks:
+                add_marks(body, marks)
+                return body
+            body = APIS[dialect].to_common(body)
             legalise_names(body)
+            if marks:
+                add_marks(body, marks)
             if self.dialect == MESSAGES and "thinking" in self._params():
                 body["thinking"] = self._params()["thinking"]  # the limit must leave it room
             return self._api.from_common(body)

@@ -24,6 +24,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     characters_a_token: float = CHARACTERS_A_TOKEN  # estimates output that was never counted
     thinks_in_tags: bool = False  # a chat answer may open with its reasoning, in <think> tags
     embedding_format: str = "base64"  # the `encoding_format` of its packed vectors
+    caches_when_asked: Sequence[str] = ()  # the models that take `cache_control` in its own API
     # What it refuses whatever the model, by the names in `FIXES`. The rest is learned.
     fixes: Sequence[str] = ()
     # The same for limits that its own API's callers know of, and so only translated requests break.
@@ -107,7 +108,12 @@ PROFILES = [
         name="groq",
         base_url="https://api.groq.com/openai/v1",
     ),
-    Profile(hosts=("openrouter.ai",), name="openrouter", base_url="https://openrouter.ai/api/v1"),
+    Profile(
+        hosts=("openrouter.ai",),
+        caches_when_asked=("anthropic/*",),
+        name="openrouter",
+        base_url="https://openrouter.ai/api/v1",
+    ),
     Profile(hosts=("api.perplexity.ai",), embedding_format="base64_int8"),
     Profile(
         hosts=("dashscope*.aliyuncs.com",),
@@ -160,6 +166,11 @@ def is_hosted(config: EndpointConfig) -> bool:
     """Whether its address is a known provider's."""
     profile = profile_for(config)
     return not profile.is_self_hosted and profile != Profile()
+
+
+def needs_cache_marks(config: EndpointConfig) -> bool:
+    models = profile_for(config).caches_when_asked
+    return any(fnmatchcase(config.upstream_model, pattern) for pattern in models)
 
 
 def profile_for(config: EndpointConfig) -> Profile:

@@ -250,7 +250,7 @@ async def test_an_image_in_a_tools_result_stays_there_where_the_api_allows():
             {"type": "function_call_output", "call_id": "call_1", "output": output},
         ]
     )
-    sent = await arriving(back, "anthropic")
+    sent = await arriving(back, "anthropic", cache_marks=False)
     assert sent["messages"][2] == user(result(text("Map"), IMAGE, id="call_1"))
 
 

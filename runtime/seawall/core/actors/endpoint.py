@@ -112,6 +112,7 @@ class EndpointActor:
         """Post a waiting call. It may have ended or moved on by the time that it is read."""
         lease.queued_with = self
         self.state.arriving[lease.payload.tenant] += 1
+        self.state.cache.expect(lease, self._timers.now())
         self.mailbox.send(partial(self._accept, lease))
 
     def restart(self) -> None:

@@ -14,6 +14,7 @@ from seawall_machines.admission.endpoint import EndpointState
 from seawall_machines.config import Config, EndpointConfig
 from seawall_machines.failures.errors import AgentError, Attempt, ClosedError
 from seawall_machines.outcome import Ending
+from seawall_machines.prompts.index import PrefixIndex
 from seawall_machines.records import Usage
 from seawall_machines.routing.plan import Plan
 from seawall_machines.routing.progress import LEASE, WAITING, LeaseState
@@ -51,11 +52,12 @@ class Directory(Routes):
         config: Config,
         actors: dict[str, EndpointActor],
         homes: dict[str, str],
+        index: PrefixIndex,
         tuning: Tuning,
     ) -> None:
         # The account that owns what has no mark. A reload that lists another first leaves it.
         self.homes: dict[str, str] = {}
-        super().__init__(config, (actor.state for actor in actors.values()), tuning)
+        super().__init__(config, (actor.state for actor in actors.values()), tuning, index)
         self.actors = actors
         for each in self.by_name.values():
             if homes.get(each.config.model) == (account := account_of(each.config)):
@@ -89,7 +91,8 @@ class Supervisor:
         self.timers = Timers()
         self.rng = rng
         self.sessions = Sessions()
-        self.directory = Directory(Config(), {}, {}, tuning)
+        self.index = PrefixIndex()
+        self.directory = Directory(Config(), {}, {}, self.index, tuning)
         self.listeners: tuple[Listener, ...] = ()
         telemetry = Telemetry(lambda: self.directory.config, self.live_states)
         self._own_listeners: tuple[Listener, ...] = EventLog(self.timers.now).hear, telemetry.hear
@@ -140,7 +143,7 @@ class Supervisor:
         before, is_new = self.directory.actors, config != self.directory.config
         recalled = self.tenants.recall(self._leases, config.tenants) if is_new else []
         actors = {name: self._actor_for(name, endpoints[name], *wires[name]) for name in wires}
-        self.directory = Directory(config, actors, self.directory.homes, self.tuning)
+        self.directory = Directory(config, actors, self.directory.homes, self.index, self.tuning)
         self._revoke()
         is_in_fleet = self.wake_fleet is not None
         self.groups.configure(config, actors.values(), is_in_fleet, self.timers.now())
@@ -193,7 +196,7 @@ class Supervisor:
             return
         if is_first:
             actors = self.directory_of(plan).actors
-            actors[plan.first_choice().name].handle(EndpointState.admit, lease)
+            actors[plan.first_choice(lease.demand.began).name].handle(EndpointState.admit, lease)
         if lease.state is WAITING:
             lease.granted = self.timers.new_wakeup()
             self.route_later(lease)
@@ -312,7 +315,7 @@ class Supervisor:
         if actor is None or _identity(actor.state.config, actor.upstream) != _identity(
             config, upstream
         ):
-            state = EndpointState(name, config, self.tuning, self.timers.now())
+            state = EndpointState(name, config, self.tuning, self.timers.now(), self.index)
             actor = EndpointActor(state, upstream, credentials, self)
             self.spawn(actor.mailbox.run)
         elif not actor.credentials.began_as(credentials):

@@ -4,13 +4,14 @@ from collections.abc import Awaitable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from seawall_machines.admission.endpoint import EndpointState
 from seawall_machines.failures.errors import AgentError
 from seawall_machines.outcome import ANSWERED, Ending
 from seawall_machines.routing.progress import LEASE
 
+from ...providers.apis.caching import MarkedRequest
 from ...providers.apis.conversation import STATE, ChatRequest, Reply
 from ...providers.apis.reader import Reader
 from ...providers.apis.registry import APIS
@@ -49,6 +50,8 @@ class Chat(Fixable[T]):
             progress = self.ledger.plan.progress.get(lease.actor.state.config.model)
             if progress and progress.output_limit:
                 request = with_output_limit(request, progress.output_limit)
+        if lease.marks:
+            request = MarkedRequest(**asdict(request), marks=lease.marks)
         return self.with_fixes(lease, request, stream)
 
     async def check(self, prepared: Prepared, reply: Reply) -> None:

@@ -8,12 +8,15 @@ from zlib import crc32
 
 from seawall_machines.failures.errors import AgentError, ValidationError
 from seawall_machines.records import Extent
-from seawall_machines.ticket import Payload
+from seawall_machines.ticket import Caching, Outline, Payload
 
+from ...providers.apis.caching import has_marks
 from ...providers.apis.codec import encode
 from ...providers.apis.conversation import ChatRequest
 from ...providers.apis.extent import choices_of, extent_of
-from ...providers.apis.sizes import output_limit, prefix_keys
+from ...providers.apis.prefixes import outline_of
+from ...providers.apis.sizes import output_limit
+from ...providers.draft import MESSAGES
 from .ledger import Ledger
 
 _EFFORTS = ("reasoning_effort", "reasoning", "thinking", "output_config")
@@ -44,10 +47,17 @@ class ChatPayload(Payload):
             return Extent(is_open=True)
 
     @cached_property
-    def prefixes(self) -> tuple[int, int]:
-        ledger = self._ledger()
-        opening, conversation = prefix_keys(self._request)
-        return opening, hash((conversation, ledger and ledger.session))
+    def outline(self) -> Outline:
+        try:
+            return outline_of(self._request)
+        except (ValidationError, ValueError, RecursionError):  # its attempt will say what is wrong
+            return Outline()
+
+    @cached_property
+    def caching(self) -> Caching:
+        if has_marks(self._request.body):
+            return Caching.CALLER
+        return Caching.NOBODY if self._request.dialect == MESSAGES else Caching.SEAWALL
 
     @cached_property
     def fingerprint(self) -> int:

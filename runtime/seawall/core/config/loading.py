@@ -16,7 +16,7 @@ from ...extras import install_advice
 from ...providers.apis.registry import APIS
 from ...providers.auth.variables import expand, is_well_formed, variables_in
 from ...providers.clouds.addresses import address_fault, cloud_of, completed
-from ...providers.profiles import PROFILES, is_hosted
+from ...providers.profiles import PROFILES, is_hosted, needs_cache_marks
 from ...suggestions import suggestion
 from .documents import convert, read_toml
 from .keywords import is_secret
@@ -96,6 +96,8 @@ def _named(name: str, endpoint: EndpointConfig) -> EndpointConfig:
 def _filled_in(endpoint: EndpointConfig) -> EndpointConfig:
     if endpoint.hosted is None and (is_hosted(endpoint) or cloud_of(endpoint)):
         endpoint = replace(endpoint, hosted=True)
+    if endpoint.cache_marks is None and needs_cache_marks(endpoint):
+        endpoint = replace(endpoint, cache_marks=True)
     return with_price(endpoint)
 
 

@@ -12,10 +12,8 @@ from .codec import LARGEST_COUNT, encode
 from .conversation import ChatRequest
 from .registry import APIS
 
-_MEDIA = ("image", "image_url", "input_audio", "file", "base64", "input_image", "input_file")
-_MEDIA_TOKENS = 1000  # a flat guess, since the length of base64 says little about its tokens
-_TURNS = ("messages", "input")  # the prompt's fields that come after its instructions
-_END = 256  # characters
+MEDIA = ("image", "image_url", "input_audio", "file", "base64", "input_image", "input_file")
+MEDIA_TOKENS = 1000  # a flat guess, since the length of base64 says little about its tokens
 
 
 def estimate_tokens(request: ChatRequest) -> int:
@@ -34,8 +32,8 @@ def estimate_tokens(request: ChatRequest) -> int:
 
 def _size(value: Any) -> int:
     if isinstance(value, dict):
-        if value.get("type") in _MEDIA:
-            return _MEDIA_TOKENS * CHARACTERS_A_TOKEN
+        if value.get("type") in MEDIA:
+            return MEDIA_TOKENS * CHARACTERS_A_TOKEN
         value = value.values()
     elif not isinstance(value, (list, tuple)):
         if isinstance(value, (str, Raw)):
@@ -46,7 +44,7 @@ def _size(value: Any) -> int:
     size = 0
     for item in value:
         # Most messages and parts are these, which this spares a call.
-        if type(item) is dict and ("type" not in item or item["type"] not in _MEDIA):
+        if type(item) is dict and ("type" not in item or item["type"] not in MEDIA):
             for field in item.values():
                 if type(field) is str or type(field) is Raw:
                     size += len(field)
@@ -55,32 +53,6 @@ def _size(value: Any) -> int:
         else:
             size += len(item) if type(item) is str else _size(item)
     return size
-
-
-def prefix_keys(request: ChatRequest) -> tuple[int, int]:
-    """A key for prompts that open alike, and one for those that also share a first user message.
-
-    Only the ends of each text are read, so a long prompt costs no more than a short one.
-    """
-    texts: list[str] = []
-    for name in sorted(APIS[request.dialect].prompt_fields, key=_TURNS.__contains__):
-        value = request.body.get(name)
-        for part in value if isinstance(value, (list, tuple)) else (value,):
-            _add_texts(part, texts)
-            if isinstance(part, dict) and part.get("role") == "user":
-                break
-    opening = next((text[:_END] for text in texts if len(text) >= _END), "")
-    return hash(opening), hash(tuple((len(text), text[:_END], text[-_END:]) for text in texts))
-
-
-def _add_texts(value: Any, texts: list[str]) -> None:
-    if isinstance(value, str):
-        texts.append(value)
-    elif isinstance(value, dict):
-        _add_texts(value.get("content") or value.get("text"), texts)
-    elif isinstance(value, (list, tuple)):
-        for item in value:
-            _add_texts(item, texts)
 
 
 def output_limit(request: ChatRequest) -> int | None:

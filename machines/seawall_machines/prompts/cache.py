@@ -1,0 +1,198 @@
+"""What one endpoint's cache holds, as far as the prompts sent to it and their usage show.
+
+A call is expected there from the moment that it is routed, so that others with its prefix follow
+it. What it writes can be read once its answer begins.
+"""
+
+from msgspec import Struct
+
+from ..config import EndpointConfig, Price
+from ..records import Usage
+from ..ticket import Caching, Demand, Marks, Payload, Prefix, Ticket
+from ..tuning import Tuning
+from .index import LIFETIME, SHORTEST, Copy, Entry, PrefixIndex, holders, is_held
+from .odds import SHARED, kind_of_turn
+
+HIT = 0.5  # Reading less than this share of what was expected is a miss.
+_USUAL_PRICE = Price(input=1.0, output=5.0, cached_input=0.1, cache_write=1.25)  # in proportion
+
+
+class Saving(Struct, frozen=True, gc=False):
+    """What a call would take at an endpoint, as a share of what it would with nothing cached."""
+
+    work: float = 1.0
+    bill: float = 1.0
+
+
+NO_SAVING = Saving()
+
+
+class Cache:
+    def __init__(self, name: str, index: PrefixIndex, tuning: Tuning) -> None:
+        self.is_read: bool | None = None  # Whether the last read that was expected happened.
+        self.has_been_read = False  # Some servers cache, and never say so.
+        self.has_been_written = False  # Only a provider that caches when asked says so.
+        self._name, self._index, self._tuning = name, index, tuning
+        self._first_turns: set[Ticket] = set()  # Those under way whose ends are marked.
+
+    def reconfigure(self, config: EndpointConfig) -> None:
+        is_anthropic = config.dialect == "anthropic"
+        self._may_mark = is_anthropic if config.cache_marks is None else config.cache_marks
+        self._must_ask = is_anthropic or self._may_mark
+        self._is_asked = "cache_control" in config.params  # for every prompt, by its operator
+        self._may_mark &= self._tuning.cache_marks and "cache_control" not in config.drop_params
+        price = config.price if isinstance(config.price, Price) and config.price.input else None
+        self._is_discounted = price is not None and price.cached_input is not None
+        self._price = price if price and self._is_discounted else _USUAL_PRICE
+        self._is_billed = bool(config.hosted or price)
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether a limit may count on a read."""
+        return self.has_been_written if self.is_read is None else self.is_read
+
+    # What a call can expect.
+
+    def warm(self, demand: Demand, payload: Payload, now: float) -> tuple[int, float]:
+        """The longest prefix that it can read now: its guessed tokens, and its real ones."""
+        for prefix, entry in self._index.known(demand, payload, now):
+            copy = entry.copies.get(self._name)
+            if copy and copy.tokens and now - copy.used_at < LIFETIME:
+                return prefix.tokens, copy.tokens
+        return 0, 0
+
+    def writer(self, demand: Demand, payload: Payload, now: float) -> tuple[Ticket | None, int]:
+        """The attempt under way that is writing more of its prompt, and the prefix's tokens."""
+        is_known_to_cache = self.has_been_read or self._must_ask or self._is_discounted
+        if is_known_to_cache and self.is_read is not False:
+            for prefix, entry in self._index.known(demand, payload, now):
+                copy = entry.copies.get(self._name)
+                is_sent = copy and (copy.writer is None or copy.writer.sent_at <= now)
+                if copy and is_sent and is_held(copy, payload, now):
+                    return copy.writer, prefix.tokens
+        return None, 0
+
+    def saving(self, demand: Demand, payload: Payload, output: float, now: float) -> Saving:
+        """What it lacks of a prefix that many read is mostly forgiven, as one write serves all."""
+        most = own = 0
+        readers = 1.0
+        for prefix, entry in self._index.known(demand, payload, now):
+            if not most and holders(entry, payload, now):
+                most, readers = prefix.tokens, max(1.0, self._index.readers(entry))
+            if (copy := entry.copies.get(self._name)) and is_held(copy, payload, now):
+                own = prefix.tokens
+                break
+        if not most or not self._tuning.affinity:
+            return NO_SAVING
+        size, price = demand.prompt_tokens, self._price
+        warm = min(size, most - (most - own) / (readers if self._tuning.spreading else 1))
+        work = Usage(size, round(output), round(warm)).work / Usage(size, round(output)).work
+        if not self._is_billed:
+            return Saving(work)
+        saved = warm * (price.input - (price.cached_input or 0.0))
+        return Saving(work, 1 - saved / ((size + 1) * price.input + output * (price.output or 0.0)))
+
+    # The life of an attempt.
+
+    def expect(self, ticket: Ticket, now: float) -> None:
+        if ticket.demand.prompt_tokens >= SHORTEST:
+            for _, entry in self._index.add(ticket.payload, now):
+                self._write(entry, ticket, now)
+
+    def begin(self, ticket: Ticket, now: float) -> None:
+        demand, payload = ticket.demand, ticket.payload
+        if not (found := self._index.add(payload, now)):
+            return
+        read, ticket.expected_read = self.warm(demand, payload, now)
+        written = found
+        if self._must_ask and not self._is_asked and payload.caching is not Caching.CALLER:
+            self.forget(ticket)
+            is_ours = self._may_mark and payload.caching is Caching.SEAWALL
+            written = self._mark(ticket, found, read) if is_ours else []
+        for _, entry in written:
+            self._write(entry, ticket, now)
+
+    def _write(self, entry: Entry, ticket: Ticket, now: float) -> None:
+        """Of those that will write it, the first to be sent does."""
+        copy = entry.copies.get(self._name)
+        if copy is None:
+            entry.copies[self._name] = Copy(now, ticket)
+        elif copy.writer and copy.writer.sent_at <= ticket.sent_at:
+            return
+        elif copy.writer or now - copy.used_at >= LIFETIME:
+            copy.writer, copy.tokens = ticket, 0
+        elif ticket.sent_at <= now:
+            copy.used_at = now
+
+    def _mark(
+        self, ticket: Ticket, found: list[tuple[Prefix, Entry]], read: int
+    ) -> list[tuple[Prefix, Entry]]:
+        """Mark what it can read, and what it pays to write. That is four places at most."""
+        pays, outline = self._index.odds.pays, ticket.payload.outline
+        places = [each for each in found if each[0].is_break]
+        chosen = [each for each in places if each[0].tokens == read][:1]
+        for prefix, entry in places:
+            if entry.prompts > 1:
+                is_likely = entry.kind == SHARED and pays(SHARED, self._price)
+                if prefix.tokens > read and (is_likely or entry.prompts > 2):
+                    chosen.append((prefix, entry))
+                break
+        # Later turns come in step with their tasks' answers, but first ones may all come at once.
+        unsettled = 0 if outline.turns else len(self._first_turns)
+        if pays(kind_of_turn(outline.turns), self._price, unsettled):
+            chosen += [found[0], *(each for each in places if each[0].key == outline.opening)][:2]
+            if not outline.turns:
+                self._first_turns.add(ticket)
+        for _, entry in chosen:
+            entry.is_divided = True
+        if chosen:
+            breaks = (prefix.offset for prefix, entry in found if entry.is_divided)
+            ticket.marks = Marks(frozenset(each.offset for each, _ in chosen), frozenset(breaks))
+        return chosen
+
+    def began(self, ticket: Ticket, scale: float, now: float) -> None:
+        """Its answer has begun, so what it wrote can be read."""
+        self._first_turns.discard(ticket)
+        known = self._index.known(ticket.demand, ticket.payload, now)
+        for prefix, entry in known:
+            copy = entry.copies.get(self._name)
+            if copy and copy.writer and (copy.writer is ticket or not self._must_ask):
+                copy.used_at, copy.writer, copy.tokens = now, None, prefix.tokens * scale
+        if known and known[0][1].kind is None and known[0][1].prompts == 1:
+            self._index.offer(known[0][1], kind_of_turn(ticket.payload.outline.turns))
+
+    def learn(self, ticket: Ticket, usage: Usage, now: float) -> None:
+        read, written = usage.cached_tokens, usage.cache_write_tokens
+        self.has_been_read |= read > 0
+        self.has_been_written |= written > 0
+        if ticket.expected_read:
+            self.is_read = read >= HIT * ticket.expected_read
+        elif read:
+            self.is_read = True
+        known = self._index.known(ticket.demand, ticket.payload, now)
+        if not known:
+            return
+        scale = usage.input_tokens / ticket.payload.outline.prefixes[-1].tokens
+        # The counts show the two places at which a provider that must be asked had been.
+        shown = {
+            min(known, key=lambda each: abs(each[0].tokens * scale - size))[0]: size
+            for size in (read, read + written)
+            if size and self._must_ask
+        }
+        for prefix, entry in known:
+            if (copy := entry.copies.get(self._name)) is None or copy.writer:
+                continue
+            is_asked = ticket.marks is not None and prefix.offset in ticket.marks.ends
+            if prefix in shown or not self._must_ask or (is_asked and shown):
+                copy.tokens = shown.get(prefix, prefix.tokens * scale)
+            elif entry.prompts == 1 or prefix.tokens * scale > read + written:
+                del entry.copies[self._name]
+
+    def forget(self, ticket: Ticket) -> None:
+        """It has left, or failed, with nothing written."""
+        self._first_turns.discard(ticket)
+        if ticket.payload.is_indexed:
+            for prefix in ticket.payload.outline.prefixes:
+                entry = self._index.entries.get(prefix.key)
+                if entry and (copy := entry.copies.get(self._name)) and copy.writer is ticket:
+                    del entry.copies[self._name]

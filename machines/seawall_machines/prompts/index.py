@@ -1,0 +1,106 @@
+"""The prefixes of recent prompts, and which endpoints have each in their caches.
+
+It holds keys and sizes, and no text. All of a runtime's endpoints share one, so its bound does not
+grow with their number.
+"""
+
+from collections import OrderedDict
+from math import exp
+
+from msgspec import Struct
+
+from ..ticket import Demand, Payload, Prefix, Ticket
+from .odds import SHARED, Odds
+
+SHORTEST = 512  # Tokens. A shorter prompt gains too little from a cache to be looked up.
+LIFETIME = 300.0  # The shortest that providers promise, from the last use.
+_MOST_ENTRIES = 50_000
+_RECENT = 100  # A prefix's readers are counted among about this many of the latest prompts.
+
+
+class Copy(Struct):
+    """A prefix in one endpoint's cache, or on its way there."""
+
+    used_at: float
+    writer: Ticket | None  # The attempt that will put it there, until its answer begins.
+    tokens: float = 0  # As that endpoint counts them.
+
+
+class Entry(Struct):
+    used_at: float
+    copies: dict[str, Copy]  # By endpoint.
+    prompts: int = 0  # That have begun with it.
+    readers: float = 0.0  # The recent ones of those,
+    counted_at: int = 0  # as of that prompt.
+    is_divided: bool = False  # Some prompt's text has been divided here, to be marked.
+    kind: int | None = None  # Of the bet that writing it is.
+    is_unread: bool = False  # No prompt has come for it since then.
+
+
+class PrefixIndex:
+    def __init__(self, most: int = _MOST_ENTRIES) -> None:
+        self.entries: OrderedDict[int, Entry] = OrderedDict()  # The least recently used is first.
+        self.odds = Odds()
+        self._most = most
+        self._prompts = 0
+
+    def known(self, demand: Demand, payload: Payload, now: float) -> list[tuple[Prefix, Entry]]:
+        """Its prefixes that have been seen lately, longest first."""
+        if demand.prompt_tokens < SHORTEST:
+            return []
+        entries, since = self.entries, now - LIFETIME
+        return [
+            (prefix, entry)
+            for prefix in reversed(payload.outline.prefixes)
+            if (entry := entries.get(prefix.key)) and entry.used_at > since
+        ]
+
+    def add(self, payload: Payload, now: float) -> list[tuple[Prefix, Entry]]:
+        """All its prefixes, longest first. A call counts once, however many attempts it makes."""
+        entries, since = self.entries, now - LIFETIME
+        is_new, payload.is_indexed = not payload.is_indexed, True
+        self._prompts += is_new
+        found = []
+        for prefix in reversed(payload.outline.prefixes):
+            if prefix.tokens < SHORTEST:
+                break
+            entry = entries.pop(prefix.key, None)
+            if entry is None or entry.used_at <= since:
+                entry = Entry(now, {})
+            if is_new or not entry.prompts:
+                entry.prompts += 1
+                entry.readers, entry.counted_at = self.readers(entry) + 1, self._prompts
+            entries[prefix.key], entry.used_at = entry, now
+            found.append((prefix, entry))
+        if is_new and (shared := next((each for _, each in found if each.prompts > 1), None)):
+            if shared.kind is None:
+                self.offer(shared, SHARED)
+            elif shared.is_unread:
+                self.odds.read(shared.kind)
+                shared.is_unread = False
+        while len(entries) > self._most or (
+            entries and next(iter(entries.values())).used_at <= since
+        ):
+            entries.popitem(last=False)
+        return found
+
+    def offer(self, entry: Entry, kind: int) -> None:
+        entry.kind, entry.is_unread = kind, True
+        self.odds.offered(kind)
+
+    def readers(self, entry: Entry) -> float:
+        return entry.readers * exp((entry.counted_at - self._prompts) / _RECENT)
+
+    def homes(self, demand: Demand, payload: Payload, now: float) -> list[str]:
+        """The endpoints that have the most of that prompt."""
+        known = self.known(demand, payload, now)
+        return next((homes for _, entry in known if (homes := holders(entry, payload, now))), [])
+
+
+def holders(entry: Entry, payload: Payload, now: float) -> list[str]:
+    """The endpoints that have it or soon will, by some other call's doing."""
+    return [name for name, copy in entry.copies.items() if is_held(copy, payload, now)]
+
+
+def is_held(copy: Copy, payload: Payload, now: float) -> bool:
+    return copy.writer.payload is not payload if copy.writer else now - copy.used_at < LIFETIME

@@ -1,0 +1,45 @@
+"""Whether it pays to ask for a prefix to be cached, where writing one costs extra.
+
+A write is a bet that a later prompt will read it. The index shows whether one came, even if nothing
+was written. So the odds of each kind of bet are known without placing it.
+"""
+
+from collections import defaultdict
+
+from msgspec import Struct
+
+from ..config import Price
+
+SHARED = -1  # The kind of a prefix that several prompts have had. A whole prompt's is its turn.
+_HOPE = 2.0  # Each kind starts as if this many had been read.
+_MEMORY = 200.0  # Its odds rest on about this many.
+
+
+class Record(Struct, gc=False):
+    offered: float = _HOPE
+    read: float = _HOPE
+
+
+def kind_of_turn(turns: int) -> int:
+    """A task's first turn, its second, its next two, its next four, and so on."""
+    return turns.bit_length()
+
+
+class Odds:
+    def __init__(self) -> None:
+        self._records: defaultdict[int, Record] = defaultdict(Record)
+
+    def offered(self, kind: int) -> None:
+        record = self._records[kind]
+        record.offered += 1 - record.offered / _MEMORY
+        record.read -= record.read / _MEMORY
+
+    def read(self, kind: int) -> None:
+        self._records[kind].read += 1
+
+    def pays(self, kind: int, price: Price, unsettled: int = 0) -> bool:
+        """With that many more under way, which nothing can have read yet."""
+        record = self._records[kind]
+        extra = (price.cache_write or price.input) - price.input
+        saving = price.input - (price.input if price.cached_input is None else price.cached_input)
+        return saving * record.read >= extra * (record.offered + unsettled)

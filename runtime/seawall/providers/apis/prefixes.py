@@ -1,0 +1,118 @@
+"""The places at which another prompt may part from this one, each with a key for all before it.
+
+Only what the model reads as text counts, so a conversation has the same places in every API.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+from zlib import crc32
+
+from msgspec import Raw
+from msgspec.json import decode
+
+from seawall_machines.failures.billing import CHARACTERS_A_TOKEN
+from seawall_machines.ticket import Outline, Prefix
+
+from .codec import encode
+from .conversation import ChatRequest
+from .registry import APIS
+from .sizes import MEDIA, MEDIA_TOKENS
+
+_TURNS = ("messages", "input")  # the prompt's fields that come after its instructions
+_INSTRUCTORS = ("system", "developer")
+_HOLDERS = ("content", "text", "output", "tool_calls", "function", "arguments", "input")
+_LONG = 2048  # characters, from which a text has places inside it too
+_LAST_PARAGRAPHS = 3  # A question that follows a document is seldom longer.
+_LAST_MESSAGES = 3
+
+
+def outline_of(request: ChatRequest) -> Outline:
+    """A prompt of any length has a few dozen places at most, closest together at its ends."""
+    messages = [*_messages(request)]
+    spoke = [*map(_is_models, messages)]
+    turns = [at for at in range(1, len(messages)) if spoke[at] and not spoke[at - 1]]
+    opening = next((at for at, each in enumerate(messages) if not _instructs(each)), len(messages))
+    spoken = next((at for at in range(len(messages), 0, -1) if spoke[at - 1]), 0)
+    # Counted in messages. The model's turns begin where the earlier prompts ended.
+    ends = {opening, spoken, *turns[-2:], *range(len(messages) - _LAST_MESSAGES, len(messages) + 1)}
+    ends.update(1 << power for power in range(len(messages).bit_length()))
+    searched = {1, opening, opening + 1, len(messages)}
+
+    tools = encode(tools) if (tools := request.body.get("tools")) else b""
+    key, offset, beside = hash(tools), 0, len(tools)
+    prefixes = [Prefix(key, beside // CHARACTERS_A_TOKEN)] if tools else []
+    keys = {0: key}
+    for number, message in enumerate(messages, 1):
+        inner: list[Prefix] = []
+        for piece in pieces_of(message):
+            if isinstance(piece, bytes):
+                key, offset = hash((key, piece)), offset + 1
+                beside += MEDIA_TOKENS * CHARACTERS_A_TOKEN
+            else:
+                if number in searched and len(piece) >= _LONG:
+                    inner += _inside(piece, key, offset, beside)
+                key, offset = hash((key, piece)), offset + len(piece)
+            if number in searched and piece:
+                inner.append(Prefix(key, (offset + beside) // CHARACTERS_A_TOKEN, offset))
+        prefixes += inner if len(inner) < 16 else inner[:8] + inner[-8:]
+        if number in ends and offset and not (prefixes and prefixes[-1].key == key):
+            prefixes.append(Prefix(key, (offset + beside) // CHARACTERS_A_TOKEN, offset))
+        keys[number] = key
+    return Outline(tuple(prefixes), keys[opening], len(turns), keys[spoken] if turns else None)
+
+
+def _messages(request: ChatRequest) -> Iterator[Any]:
+    for name in sorted(APIS[request.dialect].prompt_fields, key=_TURNS.__contains__):
+        if not (value := request.body.get(name)):
+            continue
+        if name not in _TURNS:
+            yield {"role": "system", "content": value}
+        else:
+            yield from value if isinstance(value, (list, tuple)) else (value,)
+
+
+def _instructs(message: Any) -> bool:
+    return isinstance(message, dict) and message.get("role") in _INSTRUCTORS
+
+
+def _is_models(message: Any) -> bool:
+    if not isinstance(message, dict):
+        return False
+    kind = message.get("type")
+    is_call = isinstance(kind, str) and (kind == "reasoning" or kind.endswith("_call"))
+    return is_call or message.get("role") == "assistant"
+
+
+def pieces_of(value: Any) -> Iterator[str | bytes]:
+    """The texts of a message or a part, in order. An image or a file is given as bytes."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Raw):
+        yield from pieces_of(decode(value))
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from pieces_of(item)
+    elif isinstance(value, dict):
+        if value.get("type") in MEDIA or "source" in value:
+            yield encode({name: each for name, each in value.items() if name != "cache_control"})
+            return
+        for name in _HOLDERS:
+            if held := value.get(name):
+                is_arguments = name == "input" and isinstance(held, dict)
+                yield from (encode(held).decode(),) if is_arguments else pieces_of(held)
+
+
+def _inside(text: str, before: int, offset: int, beside: int) -> Iterator[Prefix]:
+    """After its last paragraphs and line, and after a line at each doubling of its length."""
+    end = len(text.rstrip())
+    cuts = {text.rfind("\n", 0, end) + 1}
+    for _ in range(_LAST_PARAGRAPHS):
+        end = max(text.rfind("\n\n", 0, end), 0)
+        cuts.add(end + 2)
+    for power in range((len(text) // _LONG).bit_length()):
+        cuts.add(text.find("\n", start := _LONG << power, 2 * start) + 1 or start)
+    digest = done = 0
+    for cut in sorted(each for each in cuts if _LONG <= each < len(text)):
+        digest, done = crc32(text[done:cut].encode(errors="surrogatepass"), digest), cut
+        tokens = (offset + beside + cut) // CHARACTERS_A_TOKEN
+        yield Prefix(hash((before, cut, digest)), tokens, offset + cut, text[cut - 1] == "\n")
