@@ -118,7 +118,8 @@ INTERNAL = {
     "Account": "__init__",
     "Answer": "chunks",
     "Behaviour": "timeline length thinking prefill work slowdown",
-    "Call": "quantile own_prompt_tokens own_max_tokens arrival earlier",
+    "Call": "quantile own_prompt_tokens own_max_tokens arrival earlier texts row pause repeated"
+    " prefixes",
     "Limit": "size",
     "Load": "rows trace_end expected_calls scaled calls",
     "Provider": "bills tokens respond arrivals",

@@ -58,9 +58,12 @@ LINES = [
     {"custom_id": "d", "url": "/v1/embeddings", "body": {"input": ["a"], "dimensions": 2}},
     {"custom_id": "e", "params": REQUESTS["anthropic"][0] | {"model": "b"}},
 ]
+_TIES = "answer_ms", "session_key", "prefix_keys"
 TRACE = [
-    ["time", "prompt_tokens", "output_tokens", "tenant", "max_tokens", "class", "model"],
+    ["time", "prompt_tokens", "output_tokens", "tenant", "max_tokens", "class", "model", *_TIES],
     ["2025-01-31 18:17:03.5", 10, 20, "acme", 100, "background", "m"],
+    ["2025-01-31 18:17:03.6", 90, 20, "", "", "", "", 5, "", "a:50/b:100"],
+    ["2025-01-31 18:17:03.7", 200, 20, "", "", "", "", 5, "s", "a:22/b:45/c:100"],
     ["2025-01-31T18:17:04+01:00", 10, 20, ""],
     [1.5, 10, 20, '"a,b"'],
 ]

@@ -1,8 +1,10 @@
 """Reading a trace however it was saved, and replaying it faster or with more calls."""
 
 from collections import Counter
+from contextlib import asynccontextmanager
 from random import Random
 
+import anyio
 import pytest
 
 from seawall import ValidationError
@@ -156,6 +158,9 @@ def test_counts_and_layouts_read_as_a_clean_file(replay, text):
         (f'{HEAD},tenant\n0,4,10,"acme\n1,4,10,b\n', "line 2.*quotes"),
         (f"{HEAD},timestamp\n0,4,10,3\n", "'time' and 'timestamp'"),
         (f"{HEAD}\n", "no calls"),
+        (f"{HEAD},prefix_keys\n0,4,9,a:50\n1,4,9,a:50/b\n", "line 3: prefix_keys is 'a:50/b'"),
+        (f"{HEAD},prefix_keys\n0,4,9,a:101\n", "line 2: prefix_keys.*percentages"),
+        (f"{HEAD},session_key,answer_ms\n0,4,9,s,-1\n", "line 2: answer_ms"),
         (
             f"{HEAD},model\n0,4,9,smart\n\n1,4,9,smrt\n",
             "line 4 of .*calls.csv.*'smrt'.*cheap, smart",
@@ -198,6 +203,96 @@ def test_a_scenario_runs_to_its_traces_end_and_answers_the_last_calls(replay):
     assert type(whole.duration) is float and 99.9 < whole.duration <= 101
     assert [(r.offered, r.answered) for r in map(run_scenario, (whole, cut))] == [(3, 3), (2, 2)]
     assert run_scenario(replay(text, top="drain = 5")).failures == {"UNFINISHED": 1}
+
+
+LINKED = f"{HEAD},answer_ms,session_key,prefix_keys,tenant\n"
+SERVER = "a.like = 'vllm'"
+
+
+def tasks_of(given):
+    """The sizes of each task's prompts."""
+    tasks = {}
+    for call in given.calls(0):
+        tasks.setdefault(call.arrival, []).append(call.prompt_tokens)
+    return list(tasks.values())
+
+
+@pytest.mark.parametrize(
+    ("rows", "tasks"),
+    [
+        ("0,100,9,500,,a:100|1,200,9,500,,a:50/b:100|2,400,9,,,b:50/c:100", [[100, 200, 400]]),
+        ("1,200,9,500,s,|0,100,9,500,s,|2,400,9,500,t,", [[100, 200], [400]]),
+        ("0,100,9,500,,a:100|1,200,9,,,a:50/b:100|2,400,9,,,a:25/c:100", [[100, 200], [400]]),
+        ("0,100,9,500,,a:50/b:100|1,200,9,500,,a:25/c:100", [[100], [200]]),  # one document
+        ("0,100,9,500,,a:100|1,100,9,500,,a:100", [[100], [100]]),  # asked again
+        ("0,100,9,,s,|1,200,9,500,s,", [[100], [200]]),  # after no answer
+        ("0,100,9,2000,s,|1,200,9,500,s,", [[100], [200]]),  # before the answer
+        ("0,100,9,500,s,|400,200,9,500,s,", [[100], [200]]),
+        ("0,100,9,500,s,,acme|1,200,9,500,s,,bolt", [[100], [200]]),
+    ],
+)
+def test_which_rows_are_turns_of_one_task(replay, rows, tasks):
+    assert tasks_of(replay(LINKED + rows.replace("|", "\n"))) == tasks
+
+
+def test_a_turn_waits_for_the_replayed_answer_and_a_lost_one_ends_its_task(replay):
+    text = LINKED + "0,9,9,100,s,\n4.1,9,9,100,s,\n4.2,9,9,100,s,\n"
+    arrivals = []
+
+    @asynccontextmanager
+    async def slow(stage):
+        async def send(call):
+            arrivals.append(call.at)
+            await anyio.sleep(30)
+
+        yield send
+
+    assert run_scenario(replay(text, "speed = 2"), client=slow).tasks_finished == 1
+    assert arrivals == pytest.approx([0, 30 + 2, 62])
+    lost = run_scenario(replay(text, "deadline = 5"), client=slow)
+    assert lost.failures == {"LATE": 1, "NOT_REACHED": 2}
+    assert [call.session for call in replay(text, "hints = false").calls(0)] == [None] * 3
+
+
+# A document of 2,000 tokens, a question on it and two ways to go on from that, and a stranger.
+FAMILY = """0,4000,5,500,,d:50/a:100
+10,2500,6,500,,d:80/b:100
+20,5000,7,500,,d:40/b:50/c:100
+30,3125,8,500,,b:80/e:100
+40,1000,9,500,,f:100
+"""
+
+
+@pytest.mark.parametrize("scale", [1, 3])
+def test_prompts_repeat_what_the_recorded_ones_did_in_each_copy(replay, scale):
+    given = replay(LINKED + FAMILY, f"scale = {scale}", providers=SERVER)
+    result = run_scenario(given, client=backoff_client)
+    prompts = 4000 + 2500 + 5000 + 3125 + 1000
+    assert (result.tasks, result.tokens) == (4 * scale, (prompts + 35) * scale)
+    assert result.cached_share == pytest.approx((2000 + 2500 + 2500) / prompts, abs=0.002)
+
+
+def test_a_sample_keeps_tasks_whole(replay):
+    rows = "".join(f"{n + turn / 4},9,9,10,s{n},\n" for n in range(200) for turn in range(3))
+    tasks = tasks_of(replay(LINKED + rows, "scale = 0.3"))
+    assert 40 < len(tasks) < 80 and set(map(len, tasks)) == {3}
+
+
+def test_what_is_attainable_counts_on_the_caches(replay):
+    rows = "".join(f"{n},10000,9,500,,d:99/q{n}:100\n" for n in range(30))
+    limited = "a = { like = 'anthropic', input_tpm = 20_000 }"
+    assert run_scenario(replay(LINKED + rows, "deadline = 1", providers=limited)).attainable == 30
+
+
+def test_keys_in_any_order_and_of_any_size_replay_at_their_rows_sizes(replay):
+    random, rows = Random(0), ""
+    for n in range(300):
+        keys = (f"k{random.randrange(40 + n)}:{random.randrange(101)}" for _ in range(4))
+        rows += f"{n},{random.choice([8, 11, 19, 30, 300, 900])},5,10,,{'/'.join(keys)}\n"
+    given = replay(LINKED + rows, providers=SERVER)
+    result = run_scenario(given, client=backoff_client)
+    assert result.answered == 300 and result.cached_share > 0
+    assert result.tokens == sum(call.prompt_tokens + 5 for call in given.calls(0))
 
 
 def test_a_trace_is_read_once(replay, tmp_path):

@@ -2,12 +2,18 @@
 
 import csv
 import os
+import re
 import sys
 import threading
 import time
+from contextlib import asynccontextmanager
+from datetime import date, timedelta
+from functools import partial
+from pathlib import Path
 
 import anyio
 import httpx
+import msgspec
 import pytest
 
 import seawall
@@ -17,6 +23,7 @@ from seawall.lab import (
     Fail,
     Hang,
     Provider,
+    Scenario,
     SimulatedTransport,
     load_scenario,
     run_scenario,
@@ -79,6 +86,82 @@ async def test_a_call_that_was_never_sent_is_load_too(virtual_time, tmp_path):
     ] == [("102", "")] * 2
 
 
+async def test_no_guess_can_be_checked_against_a_trace(tmp_path):
+    document = "".join(f"Clause {n} of the secret contract.\n\n" for n in range(300))
+    for name in "one.csv", "other.csv":
+        async with recording(tmp_path / name) as runtime:
+            for question in "Who signs?", "And when?":
+                await runtime.generate(document + question, session="alice")
+    one, other = (rows(tmp_path / name) for name in ("one.csv", "other.csv"))
+
+    def keys(row):
+        return {row["session_key"], *re.findall("[a-z]+", row["prefix_keys"])}
+
+    assert len(keys(one[0]) - keys(one[1])) == 1 < len(keys(one[0]) & keys(one[1]))
+    assert keys(one[0]).isdisjoint(keys(other[0]))
+    assert not re.search("alice|secret|signs", (tmp_path / "one.csv").read_text())
+    # Nor does it give the exact places of a text's paragraphs.
+    assert all(int(place) <= 100 for place in re.findall(r"\d+", one[0]["prefix_keys"]))
+
+
+@asynccontextmanager
+async def traced(path, stage):
+    async with seawall.open_runtime(stage.config, transport=stage.transport, trace=path) as runtime:
+        yield lambda call: runtime.generate(call.messages, session=call.session)
+
+
+TALKS = {"turns": 6, "prompt_tokens": 2000, "turn_tokens": 400, "pause": 4, "hints": False}
+DOCUMENTS = {"documents": 8, "document_tokens": 5000, "prompt_tokens": 200}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("load", [TALKS, TALKS | {"hints": True}, DOCUMENTS, TALKS | DOCUMENTS])
+@pytest.mark.parametrize(
+    "provider",
+    [{"like": "openai"}, {"like": "anthropic"}, {"like": "vllm", "cache_tokens": 30_000}],
+    ids=lambda provider: provider["like"],
+)
+def test_a_replay_has_the_tasks_and_the_cached_share_of_its_day(tmp_path, provider, load):
+    day = {
+        "duration": 150,
+        "providers": {"a": provider},
+        "loads": [load | {"rate": 0.4, "end": 90}],
+    }
+    path = tmp_path / "calls.csv"
+    real = run_scenario(msgspec.convert(day, Scenario), client=partial(traced, path))
+    replay = run_scenario(msgspec.convert(day | {"loads": [{"trace": str(path)}]}, Scenario))
+    assert real.cached_share > 0.3
+    assert replay.cached_share == pytest.approx(real.cached_share, abs=0.04)
+    assert (replay.tasks_finished, replay.tokens) == (real.tasks_finished, real.tokens)
+
+
+RELEASED = Path(__file__).with_name("released") / "calls.csv"
+
+
+def test_a_released_trace_replays_grows_and_joins_with_new_ones(tmp_path, caplog):
+    def seen():
+        return [(c.prompt_tokens, c.tenant, c.session) for c in replayed(tmp_path).calls(0)]
+
+    def record(path):
+        with recording(path, opener=seawall.open_runtime_sync) as runtime:
+            runtime.generate("Hi", session="s")
+        return path.read_text()
+
+    path, old = tmp_path / "calls.csv", RELEASED.read_text()
+    expected = [(120, "acme", None), (102, None, None), (120, "=007", None)]
+    path.write_text(old)
+    assert seen() == expected
+    # A scenario cannot span years, so its calls are moved to today.
+    path.write_text(old := re.sub(r"\d{4}-\d\d-\d\d", f"{date.today() - timedelta(2)}", old))
+    assert record(path).startswith(old) and seen() == [*expected, (120, None, None)]
+    assert "name a new file" in caplog.text
+    new = record(tmp_path / "new.csv")
+    for joined in old + new, new + old:
+        path.write_text(joined)
+        *first, (_, _, session) = seen()
+        assert first == expected and session
+
+
 def test_any_tenants_name_stays_text_and_replays_as_itself(tmp_path):
     names = ["=cmd()", "+1", "-2", "@a", "007", "'q", 'a,"b"\n=c', "a;=b", "\t=x ", "50%25", "Zoë"]
     with recording(tmp_path / "calls.csv", opener=seawall.open_runtime_sync) as runtime:
@@ -135,7 +218,7 @@ def test_processes_share_a_file_and_need_not_close_their_runtimes(tmp_path):
 
 def test_a_full_disk_fails_no_call(tmp_path):
     program = PROGRAM + (
-        "resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))\n"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (430, 430))\n"
         "for _ in range(30): time.sleep(0.04); runtime.generate('Hi')"
     )
     status, _, err = finish(tmp_path, sys.executable, "-B", "-c", program)

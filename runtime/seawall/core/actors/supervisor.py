@@ -30,6 +30,7 @@ from ...providers.upstream import Upstream
 from ..telemetry.events import Event, Listener
 from ..telemetry.logs import EventLog, log_failure
 from ..telemetry.otel import Telemetry
+from ..telemetry.recorder import TraceRecorder
 from .endpoint import EndpointActor
 from .groups import Groups
 from .lease import Lease
@@ -98,6 +99,7 @@ class Supervisor:
         self._own_listeners: tuple[Listener, ...] = EventLog(self.timers.now).hear, telemetry.hear
         self.wake_fleet: Callable[[], None] | None = None
         self.record: Callable[[Attempt, Usage], None] | None = None  # takes charges to the store
+        self.tracer: TraceRecorder | None = None
         self.groups = Groups(tuning)
         self.tenants = Tenants(self)
         self.after_reload: list[Callable[[], None]] = []  # before any waiting call is sent

@@ -202,25 +202,26 @@ class Ledger:
         first_content: float | None = None,
     ) -> None:
         plan, supervisor = self.plan, self.supervisor
-        if not (supervisor.listeners or is_traced()):
+        if not (supervisor.listeners or supervisor.tracer or is_traced()):
             return
-        supervisor.emit(
-            CallEnded(
-                self.operation,
-                plan.model,
-                plan.policy.name,
-                self.tags,
-                outcome,
-                supervisor.timers.now() - plan.demand.began,
-                tuple(self.attempts),
-                error,
-                finish_reason,
-                first_content,
-                plan.demand.tenant,
-                plan.demand.prompt_tokens,
-                plan.demand.output_limit or None,
-            )
+        ended = CallEnded(
+            self.operation,
+            plan.model,
+            plan.policy.name,
+            self.tags,
+            outcome,
+            supervisor.timers.now() - plan.demand.began,
+            tuple(self.attempts),
+            error,
+            finish_reason,
+            first_content,
+            plan.demand.tenant,
+            plan.demand.prompt_tokens,
+            plan.demand.output_limit or None,
         )
+        supervisor.emit(ended)
+        if supervisor.tracer:
+            supervisor.tracer.record(ended, self.session, plan.payload.outline.prefixes)
 
 
 def _fate(

@@ -388,8 +388,7 @@ async def _opened(
     try:
         async with ungrouped(anyio.create_task_group()) as tasks:
             supervisor = Supervisor(tasks, wire, Random(seed), token_sources, tuning or Tuning())
-            if tracer:
-                supervisor.listeners += (tracer.hear,)
+            supervisor.tracer = tracer
             bookkeeper = Bookkeeper(supervisor, store, is_named)
             try:
                 fleet = None

@@ -4,7 +4,8 @@ That client never wastes a call. It sends the highest class first, at the first 
 endpoint that may answer is up and has room, and drops a call once it can't be in time. Faults that
 strike at random cost it nothing, and there is no noise. It can't tell short answers from long, so
 each call uses up the mean output and slot time of its load. It meets each limit as that provider
-counts it, and a session's earlier turns are in the cache of an endpoint that has seen them.
+counts it, and what a prompt repeats is in the cache of an endpoint that has seen it, however
+small that cache is.
 """
 
 from bisect import bisect_right, insort
@@ -51,10 +52,7 @@ class _Mean(Struct):
     def of(cls, behaviour: Behaviour, dialect: str, calls: Sequence[Call]) -> "_Mean":
         output = fmean(output_tokens(behaviour, dialect, call) for call in calls)
         caches = vendor_of(behaviour).caching != "never"
-        read = fmean(
-            call.load.turn_tokens if call.earlier and caches else call.prompt_tokens
-            for call in calls
-        )
+        read = fmean(call.prompt_tokens - caches * call.repeated for call in calls)
         return cls(output, behaviour.work(read, output), behaviour.prefill(read))
 
 
@@ -89,7 +87,7 @@ class _Endpoint:
         self._dialect = dialect
         self.account = account
         self._slots = Meter()
-        self._cache: dict[str | None, tuple[int, float]] = {}  # by session: tokens, and when
+        self._cache: dict[object, tuple[int, float]] = {}  # by prefix: tokens, and when
         self._by_load: list[list[tuple[_Mean, list[Charge]]]] = []  # for each phase
         for each in behaviours:
             if (key := f"{dialect} {each}") not in known_means:  # replicas are alike
@@ -135,13 +133,17 @@ class _Endpoint:
                 output = output_tokens(behaviour, self._dialect, call)
                 writing = behaviour.work(0, output) - behaviour.work(0, 0)
                 meter.spread(output, end - writing, end)
-        if call.session:
-            self._cache[call.session] = call.prompt_tokens, now
+        for name, tokens in call.prefixes():
+            self._cache[name] = tokens, now
         return end
 
     def _cached(self, phase: int, call: Call, now: float) -> int:
-        tokens, used = self._cache.get(call.session, (0, 0))
-        return self._vendors[phase].cache_read(tokens) if now <= used + CACHE_LIFETIME else 0
+        longest = 0
+        for name, _ in call.prefixes():
+            tokens, used = self._cache.get(name, (0, 0))
+            if now <= used + CACHE_LIFETIME:
+                longest = max(longest, tokens)
+        return self._vendors[phase].cache_read(longest)
 
     def _latency(self, phase: int, call: Call, now: float) -> float:
         behaviour = self._vendors[phase].behaviour
@@ -190,7 +192,7 @@ def ideal_answers(
         by_load.setdefault(id(call.load), []).append(call)
     loads = list(by_load.values())
     routes = _routes(scenario, config, loads)
-    queues = [deque(call for call in each if not call.earlier) for each in loads]
+    queues = [deque(call for call in each if not call.turn) for each in loads]
     now = 0.0
     while now < inf:
         wake = inf

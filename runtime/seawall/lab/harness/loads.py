@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from itertools import chain, groupby
+from itertools import chain, count, groupby
 from math import inf
 from random import Random
 from typing import Annotated, Any
@@ -15,13 +15,13 @@ from seawall_machines.config import LONGEST_TENANT, Section
 
 from ..simulator.behaviour import Rate, Size, Time
 from ..simulator.prompts import document_for, prompt_for
-from .trace import Row, Trace, read_trace
+from .texts import REPLY, Texts
+from .trace import UNLINKED, Row, Trace, read_trace
 
 Span = Annotated[float, Meta(ge=0.001, le=1e7)]
 Factor = Annotated[float, Meta(ge=1e-3, le=1e6)]
 _SPREAD = 1.0  # seconds of a trace, at most, from a row to its copies
 _OWN_KEYS = {"model", "request_class", "max_tokens", "stream", "tenant", "timeout", "messages"}
-_REPLY = "Go on..."  # what the model said in each earlier turn: two tokens
 
 
 class Load(Section, frozen=True, kw_only=True):
@@ -97,24 +97,27 @@ class Load(Section, frozen=True, kw_only=True):
             return replace(self, rate=self.rate * factor)
         return replace(self, scale=self.scale * factor)
 
-    def _arrivals(self, duration: float, random: Random) -> Iterator[tuple[float, Row | None]]:
-        yield from [(self.start, None)] * (self.burst or 0)
+    def _arrivals(self, duration: float, random: Random) -> Iterator[tuple[float, int, int]]:
+        """When each task begins. In a trace, also its first row, and which copy of it this is."""
+        yield from [(self.start, 0, 0)] * (self.burst or 0)
         time, end = self.start, min(self.end or duration, duration)
         while self.rate and (time := time + random.expovariate(self.rate)) < end:
-            yield time, None
+            yield time, 0, 0
         # A row's copies come before the next row does, so bursts stay bursts and lulls stay lulls.
         instants = chain((at for at, _ in groupby(row.at for row in self.rows)), [inf])
         whole, part = divmod(self.scale, 1)
         following = next(instants)
-        for row in self.rows:
+        for index, row in enumerate(self.rows):
             if self.start + row.at / self.speed >= end:
                 return
             if following <= row.at:
                 following = next(instants)
+            if row.links.pause is not None:
+                continue
             for copy in range(int(whole) + (part > 0 and random.random() < part)):
                 delay = copy and random.uniform(0, min(following - row.at, _SPREAD))
                 if (time := self.start + (row.at + delay) / self.speed) < end:
-                    yield time, row
+                    yield time, index, copy
 
     def calls(
         self,
@@ -131,41 +134,80 @@ class Load(Section, frozen=True, kw_only=True):
         def load_of(request_class: str, model: str) -> Load:
             return replace(self, request_class=request_class, model=model)
 
-        for number, (start, row) in enumerate(self._arrivals(duration, random)):
-            load, size, output, most, tenant = self, self.prompt_tokens, None, None, None
-            if row:
+        @cache
+        def texts_of(copy: int) -> Texts:
+            return Texts(self.rows, f"{first}.{copy}")
+
+        for number, (start, index, copy) in enumerate(self._arrivals(duration, random)):
+            load, tenant = self, None
+            if self.trace:
+                row = self.rows[index]
                 load = load_of(row.request_class or self.request_class, row.model or self.model)
-                size, output, most = row.prompt_tokens, row.output_tokens, row.max_tokens
                 tenant = row.tenant
             if not tenant and (tenant := self.tenant) and self.tenants > 1:
                 tenant += f"-{random.randrange(self.tenants)}"
-            process = number % processes if self.process is None else self.process
-            patience = self.deadline or timeouts.get(load.request_class, inf)
-            cutoff = inf if self.deadline else duration + drain
-            earlier: tuple[float, ...] = ()
-            document = random.randrange(self.documents) if self.documents else None
-            size += self.document_tokens if self.documents else 0
-            for turn in range(self.turns):
-                if (at := start + turn * self.pause) >= duration:
-                    break
-                quantile = random.randrange(10**6) / 10**6
-                prompt = size + turn * self.turn_tokens
-                yield Call(
-                    load,
-                    at,
-                    patience,
-                    cutoff,
-                    quantile,
-                    prompt,
-                    output,
-                    tenant,
-                    process,
-                    first + number,
-                    earlier,
-                    most,
-                    document,
-                )
-                earlier += (quantile,)
+            task = Call(
+                load,
+                start,
+                patience=self.deadline or timeouts.get(load.request_class, inf),
+                cutoff=inf if self.deadline else duration + drain,
+                quantile=0,
+                tenant=tenant,
+                process=number % processes if self.process is None else self.process,
+                arrival=first + number,
+            )
+            if self.trace:
+                yield from self._recorded_turns(task, index, texts_of(copy), duration, random)
+            else:
+                yield from self._turns(task, duration, random)
+
+    def _turns(self, task: "Call", duration: float, random: Random) -> Iterator["Call"]:
+        document = random.randrange(self.documents) if self.documents else None
+        size = self.prompt_tokens + (self.document_tokens if self.documents else 0)
+        earlier: tuple[float, ...] = ()
+        for turn in range(self.turns):
+            if (at := task.at + turn * self.pause) >= duration:
+                break
+            yield replace(
+                task,
+                at=at,
+                quantile=(quantile := _quantile(random)),
+                own_prompt_tokens=size + turn * self.turn_tokens,
+                earlier=earlier,
+                document=document,
+                turn=turn,
+            )
+            earlier += (quantile,)
+
+    def _recorded_turns(
+        self, task: "Call", index: int, texts: Texts, duration: float, random: Random
+    ) -> Iterator["Call"]:
+        began, end = self.rows[index].at, min(self.end or duration, duration)
+        for turn in count():
+            row = self.rows[index]
+            if (at := task.at + (row.at - began) / self.speed) >= end:
+                break
+            quantile, is_linked = _quantile(random), row.links != UNLINKED
+            if is_linked:
+                texts.labels[index] = prompt_for(0, quantile, task.arrival, row.output_tokens)
+            yield replace(
+                task,
+                at=at,
+                quantile=quantile,
+                own_prompt_tokens=row.prompt_tokens,
+                output_tokens=row.output_tokens,
+                own_max_tokens=row.max_tokens,
+                turn=turn,
+                texts=texts if is_linked else None,
+                row=index,
+            )
+            if row.links.next_turn is None:
+                break
+            index = row.links.next_turn
+
+
+def _quantile(random: Random) -> float:
+    return random.randrange(10**6) / 10**6
 
 
 class Call(Struct, frozen=True, gc=False):
@@ -184,6 +226,9 @@ class Call(Struct, frozen=True, gc=False):
     earlier: tuple[float, ...] = ()  # the quantiles of its session's earlier turns
     own_max_tokens: int | None = None
     document: int | None = None  # that its prompt opens with
+    turn: int = 0  # how many calls of its task come before it
+    texts: Texts | None = None  # of its trace, if it has ties to other rows
+    row: int = 0  # its place in that trace
 
     @property
     def due(self) -> float:
@@ -198,7 +243,36 @@ class Call(Struct, frozen=True, gc=False):
     @property
     def session(self) -> str | None:
         """The name that its session's turns share, if it is one of them and they give hints."""
-        return str(self.arrival) if self.load.turns > 1 and self.load.hints else None
+        if not self.load.hints:
+            return None
+        if self.texts and (recorded := self.load.rows[self.row].links.session):
+            return f"{self.texts.name} {recorded}"
+        return str(self.arrival) if self.load.turns > 1 else None
+
+    @property
+    def pause(self) -> float:
+        """From the answer to the turn before it, to its own arrival."""
+        if self.texts:
+            return (self.load.rows[self.row].links.pause or 0) / self.load.speed
+        return self.load.pause
+
+    @property
+    def repeated(self) -> int:
+        """The tokens of its prompt that a provider may have seen in another."""
+        if self.texts:
+            return self.load.rows[self.row].links.shared
+        if self.turn:
+            return self.prompt_tokens - self.load.turn_tokens
+        return 0 if self.document is None else self.load.document_tokens
+
+    def prefixes(self) -> Iterator[tuple[object, int]]:
+        """What of its prompt is worth caching: a name that other calls share, and the tokens."""
+        if self.texts:
+            yield from self.texts.prefixes(self.row)
+        if self.document is not None:
+            yield (self.document, self.load.document_tokens), self.load.document_tokens
+        if self.load.turns > 1:
+            yield self.arrival, self.prompt_tokens
 
     @property
     def prompt_tokens(self) -> int:
@@ -206,8 +280,10 @@ class Call(Struct, frozen=True, gc=False):
         return self.own_prompt_tokens or self.load.prompt_tokens
 
     @property
-    def messages(self) -> list[dict[str, str]]:
+    def messages(self) -> list[dict[str, Any]]:
         """Its prompt, as OpenAI-style messages."""
+        if self.texts:
+            return self.texts.messages(self.row)
         first, *later = *self.earlier, self.quantile
         opening = self.prompt_tokens - len(later) * self.load.turn_tokens
         content = ""
@@ -218,14 +294,16 @@ class Call(Struct, frozen=True, gc=False):
         messages = [{"role": "user", "content": content}]
         for quantile in later:
             content = prompt_for(self.load.turn_tokens - 2, quantile, self.arrival)
-            messages.append({"role": "assistant", "content": _REPLY})
+            messages.append({"role": "assistant", "content": REPLY})
             messages.append({"role": "user", "content": content})
         return messages
 
     @property
     def params(self) -> dict[str, Any]:
         """The request's other fields, in OpenAI's dialect. A session asks to be cached."""
-        params: dict[str, Any] = {"cache_control": {"type": "ephemeral"}} if self.session else {}
+        params: dict[str, Any] = {}
+        if self.session and not self.texts:  # a trace does not say whether its callers asked
+            params["cache_control"] = {"type": "ephemeral"}
         if self.max_tokens:
             params["max_tokens"] = self.max_tokens
         return params | self.load.params
@@ -235,12 +313,12 @@ class Sessions:
     """A session's later turns, each of which arrives only after the one before is answered."""
 
     def __init__(self, calls: Iterable[Call], duration: float) -> None:
-        self._turns = {(call.arrival, len(call.earlier)): call for call in calls if call.earlier}
+        self._turns = {(call.arrival, call.turn): call for call in calls if call.turn}
         self._duration = duration
 
     def after(self, call: Call, answered: float) -> Call | None:
-        turn = self._turns.get((call.arrival, len(call.earlier) + 1))
-        at = answered + call.load.pause
-        if not turn or at >= self._duration:
+        if not (turn := self._turns.get((call.arrival, call.turn + 1))):
             return None
-        return replace(turn, at=at)
+        # A trace ends with its last turn, which a slower replay must not lose for that alone.
+        at, end = answered + turn.pause, turn.cutoff if turn.load.trace else self._duration
+        return replace(turn, at=at) if at < end else None

@@ -86,7 +86,7 @@ async def _play(
             origin = anyio.current_time()
             watcher.start_soon(watch)
             async with anyio.create_task_group() as callers:
-                for call in (call for call in record.calls if not call.earlier):
+                for call in (call for call in record.calls if not call.turn):
                     # Latency counts from the planned arrival, so a client that lags pays for it.
                     if origin + call.at > anyio.current_time():
                         await anyio.sleep_until(origin + call.at)

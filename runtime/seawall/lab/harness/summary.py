@@ -130,7 +130,7 @@ def _figures(record: Record, bills: dict[int | None, Usage]) -> ClassResult:
     failures = Counter(code for _, code in record.failures)
     if unmade := len(record.calls) - len(latencies) - len(record.failures):
         failures["NOT_REACHED"] = unmade
-    billed = (bills[c.arrival] for c in record.calls if not c.earlier and c.arrival in bills)
+    billed = (bills[c.arrival] for c in record.calls if not c.turn and c.arrival in bills)
     bill = sum(billed, Usage(cost=0.0))
     turns = Counter(call.arrival for call in record.calls)
     answered = Counter(call.arrival for call, _ in record.answers)

@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from seawall_machines.config import LONGEST_TENANT
 from seawall_machines.failures.errors import ValidationError
 
-from ...core.telemetry.recorder import HEADER, unescaped
+from ...core.telemetry.recorder import HEADER, OLD_HEADER, unescaped
 from .cells import UNITS, Column, counts, times
+from .links import Clues, Links, checked_prefixes, links_of
 
 logger = logging.getLogger("seawall")
 
@@ -34,7 +35,12 @@ _COLUMNS = _REQUIRED | {
     "class": ("class", "requestclass"),
     "tenant": ("tenant",),
     "model": ("model",),
+    "answer_ms": ("answerms",),
+    "session_key": ("sessionkey",),
+    "prefix_keys": ("prefixkeys",),
 }
+_RECORDED = [HEADER.split(","), OLD_HEADER.split(",")]
+UNLINKED = Links()
 
 
 class Row(Struct, frozen=True, gc=False):
@@ -47,6 +53,7 @@ class Row(Struct, frozen=True, gc=False):
     request_class: str
     tenant: str
     model: str
+    links: Links
 
 
 class Trace(Struct, frozen=True):
@@ -74,7 +81,8 @@ def read_trace(path: str) -> Trace:
 
 def _trace(path: str, text: Iterator[str]) -> Trace:
     above, delimiter, header = _header(text)
-    places = _places(header)
+    # Files of both the recorded layouts may have been joined.
+    places = _places(_RECORDED[0] if header in _RECORDED else header)
     cells: dict[str, list[str]] = {name: [] for name in _COLUMNS}
     lines: list[int] = []
     for line, row in _records(path, text, above, delimiter, header):
@@ -92,20 +100,25 @@ def _trace(path: str, text: Iterator[str]) -> Trace:
         return Column(name, cells[name] or [""] * len(lines), lines, delimiter)
 
     classes, tenants, models = (_names(column(name)) for name in ("class", "tenant", "model"))
-    rows = map(
-        Row,
-        times(column("time"), UNITS.get(_plain(header[places["time"]]))),
-        [count or 1 for count in counts(column("prompt_tokens"))],
-        [1 if count == 0 else count for count in counts(column("output_tokens"), True)],
-        counts(column("max_tokens"), True),
-        classes,
-        tenants,
-        models,
-    )
+    arrivals = times(column("time"), UNITS.get(_plain(header[places["time"]])))
+    prompts = [count or 1 for count in counts(column("prompt_tokens"))]
+    outputs = [1 if count == 0 else count for count in counts(column("output_tokens"), True)]
+    limits = counts(column("max_tokens"), True)
+    order = sorted(range(len(lines)), key=arrivals.__getitem__)
+    links = [UNLINKED] * len(lines)
+    if any(cells["session_key"]) or any(cells["prefix_keys"]):
+        answers, senders = counts(column("answer_ms"), True), zip(classes, tenants, strict=True)
+        keys = _names(column("session_key")), checked_prefixes(column("prefix_keys"))
+        clues = list(map(Clues, arrivals, prompts, answers, models, senders, *keys))
+        links = links_of([clues[n] for n in order])
+    rows = [
+        Row(arrivals[n], prompts[n], outputs[n], limits[n], classes[n], tenants[n], models[n], own)
+        for n, own in zip(order, links, strict=True)
+    ]
     kinds: dict[tuple[str, str], int] = {}
     for line, request_class, model in zip(lines, classes, models, strict=True):
         kinds.setdefault((request_class, model), line)
-    return Trace(path, _with_lengths(sorted(rows, key=lambda row: row.at)), kinds)
+    return Trace(path, _with_lengths(rows), kinds)
 
 
 def _plain(name: str) -> str:
@@ -143,20 +156,24 @@ def _records(
     path: str, text: Iterator[str], above: int, delimiter: str, header: list[str]
 ) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
-    is_recorded, line, cut = ",".join(header) == HEADER, above + 1, []
+    is_recorded, line, cut = header in _RECORDED, above + 1, []
     try:
         for cells in reader:
             row = [cell.strip(" \t\xa0\ufeff") for cell in cells]
+            if is_recorded and (named := list(filter(None, row))) in _RECORDED:
+                header = row = named
             if any(row[len(header) :]):
                 raise ValueError(
                     f"line {line} has more cells than there are columns; "
                     f"put quotes around a value that holds {delimiter!r}"
                 )
             if any(row) and row != header:  # files that were joined repeat it
-                if is_recorded and not any(row[len(header) - 1 :]):
-                    cut.append(line)
-                else:
+                if not is_recorded:
                     yield line, row
+                elif any(row[len(header) - 1 :]):
+                    yield line, row[: len(header) - 1]  # the outcome is where the layouts differ
+                else:
+                    cut.append(line)
             line = above + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"line {line} is not valid CSV ({error}); check its quotes") from None
