@@ -14,6 +14,7 @@ from .ticket import Claim
 class Audience(Struct, frozen=True, gc=False):
     tenant: str | None = None  # only this one's calls
     only_failed: bool = False  # only requests that have failed there since their last answer
+    is_apart: bool = False  # only those that the limiter itself is found to hold
 
     def covers(self, claim: Claim) -> bool:
         is_spared = self.only_failed and not claim.failures
@@ -21,10 +22,10 @@ class Audience(Struct, frozen=True, gc=False):
 
     @property
     def breadth(self) -> int:
-        return 0 if self.only_failed else 2 if self.tenant is None else 1
+        return 0 if self.only_failed or self.is_apart else 2 if self.tenant is None else 1
 
 
-EVERYONE, FAILED = Audience(), Audience(only_failed=True)
+EVERYONE, FAILED, APART = Audience(), Audience(only_failed=True), Audience(is_apart=True)
 
 
 class Hold(Struct, gc=False):

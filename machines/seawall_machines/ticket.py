@@ -82,6 +82,7 @@ class Payload:
 
     is_text = False  # Its size was guessed from its characters.
     is_indexed = False  # The index of prefixes has counted it.
+    is_in_session = False  # It names a session that has had an answer.
 
     @property
     def choices(self) -> int:

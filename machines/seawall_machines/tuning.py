@@ -32,15 +32,19 @@ class Tuning(Struct, frozen=True, kw_only=True):
     checked_cuts: bool = True
     lapsing: bool = True
     mixed_priorities: bool = True
+    backlog_window: bool = True
     # The queue.
     newest_when_late: bool = True
     newest_when_stuck: bool = True
     guessed_deadlines: bool = True
     passing: bool = True
     reserve: bool = True
+    begun_first: bool = True
     # Caches.
     affinity: bool = True
     spreading: bool = True  # of a prefix that many read
+    warming: bool = True
+    working_set: bool = True
     cache_marks: bool = True
     # Silence and speed.
     hedges: bool = True

@@ -18,10 +18,13 @@ from ..health.health import Health
 from ..health.hedge_budget import HedgeBudget
 from ..health.retry_budget import RetryBudget
 from ..latency import MANY, Latency
+from ..limits.backlog import BacklogWindow
 from ..limits.deadlines import GuessedDeadline
 from ..limits.declared import Declared
 from ..limits.limiter import Limiter
 from ..limits.slots import Slots
+from ..limits.warming import Warming
+from ..limits.working_set import WorkingSet
 from ..outcome import ANSWERED, Ending, Outcome
 from ..prompts.cache import NO_SAVING, Cache
 from ..prompts.counting import counts
@@ -61,6 +64,7 @@ class EndpointState:
         self.declared = Declared(name, lambda: len(self.leases))
         self.group = Group("", tuning, now)
         self.group.members.append(self)
+        self.config = config
         self._learn_afresh(now)
         self.reconfigure(config, False, now)
         self._circuit: tuple[CircuitState, Audience | None] = CLOSED, None  # As last announced.
@@ -76,7 +80,20 @@ class EndpointState:
         self._learned: list[Limiter] = [self.health, self.slots]
         if self.tuning.retry_budget:
             self._learned.append(RetryBudget(now))
+        if self.tuning.warming:
+            self._learned.append(Warming(self.cache))
+        self._window = BacklogWindow(lambda: bool(self.group.throttle.advertised))
+        self._working_set = WorkingSet(self.latency)
+        self._relist()
+
+    def _relist(self) -> None:
+        """One client can neither slow a hosted provider nor fill its cache."""
         self.limiters = self._learned + self.declared.limiters
+        if not self.config.hosted:
+            if self.tuning.backlog_window and not self.config.max_concurrency:
+                self.limiters.append(self._window)
+            if self.tuning.working_set:
+                self.limiters.append(self._working_set)
 
     # The life of an attempt.
 
@@ -200,15 +217,15 @@ class EndpointState:
             is_counted = not (self.config.dialect == "anthropic" or self.cache.has_been_written)
         return 0 if is_counted else cache_reads
 
-    def is_newest_first(self, oldest: Ticket, now: float) -> bool:
+    def lateness(self, oldest: Ticket, now: float) -> float:
         tenant = oldest.payload.tenant
         is_shut = self.health.open_for in (EVERYONE, Audience(tenant))
         if is_shut or self.group.throttle.pace.refuses(tenant, now):
-            return self.tuning.newest_when_stuck
+            return inf if self.tuning.newest_when_stuck else 0.0
         demand, deadline = oldest.demand, self._guessed_deadline(now)
         deadline.stayed(now - demand.began, now)
         due = demand.began + min(demand.timeout, deadline.seconds) - self.latency.typical
-        return self.group.is_late(oldest, due, now)
+        return self.group.lateness(oldest, due, now)
 
     def turns_away(self, ticket: Ticket, now: float) -> bool:
         if is_too_late := now > ticket.demand.last_start(self.latency.typical):
@@ -380,7 +397,7 @@ class EndpointState:
         self.config = config
         self.cache.reconfigure(config)
         self.declared.change(config, is_in_fleet)
-        self.limiters = self._learned + self.declared.limiters
+        self._relist()
 
     def join(self, group: Group | None, now: float) -> None:
         """Move to that group, or to one of its own, with its queue and the pause in force."""

@@ -4,9 +4,9 @@ An endpoint, a limit group's endpoints together, and a tenant each wait behind o
 granted once every limiter allows it, and only then is any of them charged.
 
 The call whose turn it is blocks only those that would be held for the same reason. If that is a
-limit of its own endpoint, a group's other endpoints go on. If it holds only some tenant, or only
-requests that have failed, the rest go on. And if it waits only for its tokens, much smaller calls
-may pass it, until they have used as many as it needs.
+limit of its own endpoint, a group's other endpoints go on. If it holds only some tenant, only
+requests that have failed, or only calls that it picks out one by one, the rest go on. And if it
+waits only for its tokens, much smaller calls may pass it, until they have used as many as it needs.
 """
 
 from collections.abc import Iterable, Iterator
@@ -21,6 +21,7 @@ from ..limits.limiter import EPSILON, Limiter, Line
 from ..limits.share import Share
 from ..outcome import Outcome
 from ..prompts.counting import counts
+from ..prompts.tasks import Tasks
 from ..ticket import Claim, Cost, Demand, Ticket
 from ..tuning import Tuning
 from .queue import Lane, LaneKey, Queue
@@ -38,7 +39,7 @@ class Member(Protocol):
 
     def claim(self, ticket: Ticket, now: float) -> Claim: ...
 
-    def is_newest_first(self, oldest: Ticket, now: float) -> bool: ...
+    def lateness(self, ticket: Ticket, now: float) -> float: ...
 
     def turns_away(self, ticket: Ticket, now: float) -> bool:
         """Asked of a call whose turn it is. If so, the member sees to what becomes of it."""
@@ -56,6 +57,7 @@ class Gate:
         self._tuning = tuning
         self._passed: list[Ticket] = []  # the large calls that others are now passing
         self._sent_at: dict[int, float] = {}  # by priority
+        self._tasks = Tasks()
 
     @property
     def waiting(self) -> int:
@@ -74,11 +76,10 @@ class Gate:
                 return 0.0 if self.queue.order.has_above(demand.priority) else _RESERVE
         return 0.0
 
-    def is_late(self, ticket: Ticket, due: float, now: float) -> bool:
-        """Whether it has waited for half of the time until it must be sent."""
-        return (
-            now - ticket.queued_at > (due - ticket.queued_at) / 2 and self._tuning.newest_when_late
-        )
+    def lateness(self, ticket: Ticket, due: float, now: float) -> float:
+        """The share that it has waited, of the time until it must be sent."""
+        waited, allowed = now - ticket.queued_at, due - ticket.queued_at
+        return (waited / allowed if allowed > 0 else 1.0) * self._tuning.newest_when_late
 
     # The way in and out.
 
@@ -100,7 +101,9 @@ class Gate:
         claim = member.claim(ticket, now)
         failures = min(claim.failures, _MOST_FAILURES)
         size_class = int(claim.cost.tokens).bit_length() // 2
-        self.queue.add(ticket, LaneKey(ticket.rank, member, failures, claim.is_retry, size_class))
+        has_begun = self._tuning.begun_first and self._tasks.has_begun(ticket.payload)
+        key = LaneKey(ticket.rank, member, failures, claim.is_retry, size_class, has_begun)
+        self.queue.add(ticket, key)
 
     def observe(self, member: Member, outcome: Outcome, now: float) -> None:
         for limiter in member.limiters + self.limiters:
@@ -133,11 +136,11 @@ class Gate:
         """The first call that may go. The lanes of those that are held get closed."""
         queue = self.queue
 
-        def is_newest_first(oldest: Ticket) -> bool:
-            return _member_of(queue.lane_of[oldest]).is_newest_first(oldest, now)
+        def lateness(ticket: Ticket) -> float:
+            return _member_of(queue.lane_of[ticket]).lateness(ticket, now)
 
         while lanes := [each for each in queue.lanes.values() if each.is_open]:
-            ticket = queue.head(lanes, is_newest_first)
+            ticket = queue.head(lanes, lateness)
             member = _member_of(queue.lane_of[ticket])
             if member.turns_away(ticket, now):
                 queue.discard(ticket)
@@ -157,6 +160,9 @@ class Gate:
                 self._set_aside(ticket, audience)
                 continue
             holders = [each for each in holders if reasons[each] == reason]
+            if audience.is_apart:
+                self._hold_apart(ticket, holders)
+                continue
             scope = self.lanes_of(member) if is_own else lanes
             may_be_passed = self._close(scope, ticket, claim, audience, holders, now)
             for lane in scope if is_own and audience.tenant is None else ():
@@ -172,6 +178,15 @@ class Gate:
         else:  # A copy of it has failed since it was queued.
             self.queue.discard(ticket)
             self.queue.add(ticket, lane.key._replace(failures=1))
+
+    def _hold_apart(self, ticket: Ticket, holders: list[Limiter]) -> None:
+        """It waits with the others that its limiter holds, in their order, and blocks no more."""
+        key = self.queue.lane_of[ticket].key
+        if key.holder not in holders:
+            return self.queue.move(ticket, key._replace(holder=holders[0]))
+        for lane in self.queue.members[key.member].values():
+            if lane.key.holder is key.holder and lane.key.rank <= key.rank:
+                lane.is_passed = True
 
     def _close(
         self,

@@ -4,6 +4,9 @@ The highest priority goes first, and within one, each tenant in its turn. Of a t
 oldest goes first. But oldest-first makes every call late in a queue that never drains, and bad
 requests come in runs. So the newest goes first while the oldest is late or nothing gets through.
 
+A task that loses a turn loses all that it has paid for. So calls that go on with a task pass those
+that begin one, once they are late, and always if they have no deadline to be late for.
+
 Calls that would be held for the same reasons share a lane. The order takes no notice of lanes. They
 only let the gate pass over many calls at once.
 """
@@ -23,6 +26,7 @@ from .fairness import Order, QueueTuning, Turns
 Flow = OrderedDict[Ticket, int]  # one tenant's calls, oldest first, with their places in the queue
 
 _PLACE = itemgetter(1)
+LATE, _LOST = 0.5, 0.8  # shares of the time that a call can wait
 
 
 class LaneKey(NamedTuple):
@@ -31,6 +35,8 @@ class LaneKey(NamedTuple):
     failures: int  # of their requests, up to a few
     is_retry: bool
     size_class: int
+    has_begun: bool = False  # their tasks
+    holder: object = None  # the limiter that holds these, and may not hold others
 
 
 class Lane:
@@ -102,13 +108,14 @@ class Queue:
         self.members: dict[object, dict[LaneKey, Lane]] = {}  # the same lanes
         self.lane_of: dict[Ticket, Lane] = {}
         self._places = count()
+        self._begun_in_a_row = 0
 
-    def add(self, ticket: Ticket, key: LaneKey) -> None:
+    def add(self, ticket: Ticket, key: LaneKey, place: int | None = None) -> None:
         turns = self.order.join(key.rank, ticket.demand)
         if (lane := self.lanes.get(key)) is None:
             lane = self.lanes[key] = Lane(key, turns, self.order.tuning.spare)
             self.members.setdefault(key.member, {})[key] = lane
-        lane.add(ticket, next(self._places))
+        lane.add(ticket, next(self._places) if place is None else place)
         self.lane_of[ticket] = lane
 
     def discard(self, ticket: Ticket) -> None:
@@ -120,24 +127,37 @@ class Queue:
                 if not own:
                     del self.members[lane.key.member]
 
+    def move(self, ticket: Ticket, key: LaneKey) -> None:
+        """To another lane, where it keeps its place in the order."""
+        place = self.lane_of[ticket].flows[ticket.demand.tenant][ticket]
+        self.order.join(key.rank, ticket.demand)  # or its tenant would lose its turn
+        self.discard(ticket)
+        self.add(ticket, key, place)
+        self.order.leave(key.rank, ticket.demand)
+
     def serve(self, ticket: Ticket) -> None:
-        self.order.charge(self.lane_of[ticket].key.rank, ticket.demand)
+        key = self.lane_of[ticket].key
+        self._begun_in_a_row = (self._begun_in_a_row + 1) * key.has_begun
+        self.order.charge(key.rank, ticket.demand)
         self.discard(ticket)
 
-    def head(self, lanes: Sequence[Lane], is_newest_first: Callable[[Ticket], bool]) -> Ticket:
-        """Whose turn it is, of the calls in those lanes. The callback is given the oldest."""
+    def head(self, lanes: Sequence[Lane], lateness: Callable[[Ticket], float]) -> Ticket:
+        """Whose turn it is, of the calls in those lanes.
+
+        `lateness` is the share of its time that a call has waited, or `inf` if none gets through.
+        """
         rank = self.order.rank_due({lane.key.rank for lane in lanes})
-        offers = [(*lane.due(), lane.key.failures) for lane in lanes if lane.key.rank == rank]
-        due = min(tag for tag, _, _ in offers)
-        oldest, _ = min(
-            (next(iter(flow.items())) for tag, flow, _ in offers if tag == due), key=_PLACE
-        )
-        if not is_newest_first(oldest):
-            return oldest
-        # A request that has just failed is only newly queued, so those that failed least go first.
-        least = min(failures for tag, _, failures in offers if tag == due)
-        flows = (flow for tag, flow, failures in offers if tag == due and failures == least)
-        return max((next(reversed(flow.items())) for flow in flows), key=_PLACE)[0]
+        tags = [(*lane.due(), lane.key) for lane in lanes if lane.key.rank == rank]
+        due = min(tag for tag, _, _ in tags)
+        offers = [(flow, key) for tag, flow, key in tags if tag == due]
+        begun = [offer for offer in offers if offer[1].has_begun]
+        if 0 < len(begun) < len(offers):
+            late = lateness(oldest := _oldest(begun))
+            if self._begun_in_a_row + 1 >= self.order.tuning.lower_turn:
+                offers = [offer for offer in offers if not offer[1].has_begun]
+            elif late < inf and (late > LATE or oldest.demand.timeout == inf):
+                return oldest if late < _LOST else _newest(begun)
+        return _newest(offers) if lateness(oldest := _oldest(offers)) > LATE else oldest
 
     def ahead_of(self, demand: Demand, calls: Iterable[tuple[float, int]]) -> int:
         """About how many would go before that call, of so many calls at each rank."""
@@ -146,6 +166,17 @@ class Queue:
             above += size * (rank > demand.priority)
             beside += size * (rank == demand.priority)
         return above + (beside and min(beside, self.order.ranks[demand.priority].ahead_of(demand)))
+
+
+def _oldest(offers: list[tuple[Flow, LaneKey]]) -> Ticket:
+    return min((next(iter(flow.items())) for flow, _ in offers), key=_PLACE)[0]
+
+
+def _newest(offers: list[tuple[Flow, LaneKey]]) -> Ticket:
+    """A request that has just failed is only newly queued, so those that failed least go first."""
+    least = min(key.failures for _, key in offers)
+    flows = (flow for flow, key in offers if key.failures == least)
+    return max((next(reversed(flow.items())) for flow in flows), key=_PLACE)[0]
 
 
 def is_full(lanes: Sequence[Lane], demand: Demand, limit: int, coming: int, own: int) -> bool:

@@ -140,8 +140,8 @@ class TenantState:
         cost = Cost(1, demand.prompt_tokens, _OUTPUT if limit is None else min(limit, _OUTPUT))
         return Claim(cost, demand, ticket.payload, reserve=self.gate.reserve(demand, now))
 
-    def is_newest_first(self, oldest: Ticket, now: float) -> bool:
-        return self.gate.is_late(oldest, oldest.demand.deadline, now)
+    def lateness(self, ticket: Ticket, now: float) -> float:
+        return self.gate.lateness(ticket, ticket.demand.deadline, now)
 
     def turns_away(self, ticket: Ticket, now: float) -> bool:
         """Have the budget judge the call. With no room, it may still go where it is free."""

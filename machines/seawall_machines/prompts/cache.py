@@ -30,7 +30,6 @@ NO_SAVING = Saving()
 class Cache:
     def __init__(self, name: str, index: PrefixIndex, tuning: Tuning) -> None:
         self.is_read: bool | None = None  # Whether the last read that was expected happened.
-        self.has_been_read = False  # Some servers cache, and never say so.
         self.has_been_written = False  # Only a provider that caches when asked says so.
         self._name, self._index, self._tuning = name, index, tuning
         self._first_turns: set[Ticket] = set()  # Those under way whose ends are marked.
@@ -42,8 +41,7 @@ class Cache:
         self._is_asked = "cache_control" in config.params  # for every prompt, by its operator
         self._may_mark &= self._tuning.cache_marks and "cache_control" not in config.drop_params
         price = config.price if isinstance(config.price, Price) and config.price.input else None
-        self._is_discounted = price is not None and price.cached_input is not None
-        self._price = price if price and self._is_discounted else _USUAL_PRICE
+        self._price = price if price and price.cached_input is not None else _USUAL_PRICE
         self._is_billed = bool(config.hosted or price)
 
     @property
@@ -63,8 +61,7 @@ class Cache:
 
     def writer(self, demand: Demand, payload: Payload, now: float) -> tuple[Ticket | None, int]:
         """The attempt under way that is writing more of its prompt, and the prefix's tokens."""
-        is_known_to_cache = self.has_been_read or self._must_ask or self._is_discounted
-        if is_known_to_cache and self.is_read is not False:
+        if self.is_read is not False:
             for prefix, entry in self._index.known(demand, payload, now):
                 copy = entry.copies.get(self._name)
                 is_sent = copy and (copy.writer is None or copy.writer.sent_at <= now)
@@ -163,7 +160,6 @@ class Cache:
 
     def learn(self, ticket: Ticket, usage: Usage, now: float) -> None:
         read, written = usage.cached_tokens, usage.cache_write_tokens
-        self.has_been_read |= read > 0
         self.has_been_written |= written > 0
         if ticket.expected_read:
             self.is_read = read >= HIT * ticket.expected_read

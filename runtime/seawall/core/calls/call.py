@@ -42,6 +42,8 @@ class Call(Generic[T]):
         ledger.plan.payload = payload = payload or Payload()
         if tenant := ledger.plan.demand.tenant:
             payload.tenant = tenant
+        if ledger.plan.home and ledger.session is not None:
+            payload.is_in_session = True
         self.ledger = ledger
         self.context = contextvars.copy_context()
         self.answer: tuple[Lease, T] | None = None

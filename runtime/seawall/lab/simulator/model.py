@@ -54,7 +54,11 @@ class Work:
 
     async def reach(self, chunk: int) -> None:
         if self._to_cache:  # An entry can be read once its answer begins.
-            await self._until(self._reading)
+            if self._job and self._job.prefill:  # Its first token comes as its prompt is read.
+                await self._until(0)
+                await anyio.sleep_until(self._job.read_at)
+            else:
+                await self._until(self._reading)
             now, model = anyio.current_time(), self._model
             model.cache.write(self._to_cache, now, model.at(now).cache_tokens)
             self._to_cache = []

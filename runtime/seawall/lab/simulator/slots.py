@@ -22,6 +22,7 @@ class Job:
         self.work = work
         self.prefill = prefill
         self.began = inf  # the server's progress when the job got its slot
+        self.read_at = inf  # when the server will have read its prompt
         self.awaited = work  # how far into the job its caller wants to be woken
 
 
@@ -77,6 +78,7 @@ class Slots:
             job.began = self._progress
             self._running.add(job)
             self._stalled_until = max(self._stalled_until, self._time) + job.prefill
+            job.read_at = self._stalled_until
             for work in {job.awaited, job.work}:
                 self._mark(job, work)
         self._slowdown = behaviour.slowdown(len(self._running))

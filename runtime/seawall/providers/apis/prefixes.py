@@ -42,6 +42,8 @@ def outline_of(request: ChatRequest) -> Outline:
     key, offset, beside = hash(tools), 0, len(tools)
     prefixes = [Prefix(key, beside // CHARACTERS_A_TOKEN)] if tools else []
     keys = {0: key}
+    if stored := request.body.get("previous_response_id"):  # the provider has the earlier turns
+        key, turns, spoken = hash((key, encode(stored))), [*turns, 0], spoken or len(messages)
     for number, message in enumerate(messages, 1):
         inner: list[Prefix] = []
         for piece in pieces_of(message):

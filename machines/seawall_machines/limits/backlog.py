@@ -1,0 +1,145 @@
+"""How much of a backlog may be open at a server that has not said what it can take.
+
+Work in a server's queue cannot be reordered, so a person who comes later waits for all of it. The
+window is therefore counted in tokens, starts small, and is earned. If so much work is answered at
+`s` times the idle pace, the window is that work over `s`, times the slowdown that can be borne.
+
+The idle pace is never seen, as even the first calls slow each other. It is where the line from the
+present load through the lightest one meets no load at all.
+"""
+
+from collections.abc import Callable
+from math import inf, log, sqrt
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ..audience import APART, Audience
+from ..config import FOREGROUND
+from ..failures.errors import Effect
+from ..outcome import ANSWERED, Outcome
+from ..prompts.counting import Rule
+from ..ticket import Claim, Ticket
+from .limiter import Limiter, Line, turnover
+
+
+class BacklogTuning(Struct, frozen=True):
+    first: float = 2048.0  # Tokens, of uncached prompts and expected answers.
+    fewest: int = 2  # So many calls may always be open.
+    alone: float = 5.0  # At this slowdown a server that batches is at 80% of its best speed,
+    beside: float = 2.5  # and at this one 60%, which holds while more urgent calls come too,
+    lasts: float = 60.0  # and for this long after the last.
+    largest_round: int = 32  # A round is half of the open calls, up to this.
+    apart: float = 1.5  # Loads must differ by this much for their paces to be compared.
+    steepest: float = 4.0  # The idle pace is at most this much faster than the lightest load's.
+    least_gain: float = (
+        0.3  # A cut helped if speed rose by at least this power of the fall in load.
+    )
+    silence: float = 30.0  # With no answer to go by, the window doubles this often.
+
+
+class Round(NamedTuple):
+    load: float  # The mean of the open work as each call began.
+    pace: float
+
+
+def is_backlog(claim: Claim) -> bool:
+    return claim.demand.priority < FOREGROUND.priority
+
+
+class BacklogWindow(Limiter):
+    """Its receipt is a call's own work, and all that was open with it."""
+
+    def __init__(
+        self, is_limited: Callable[[], bool], tuning: BacklogTuning = BacklogTuning()
+    ) -> None:
+        self.window = tuning.first
+        self._is_limited = is_limited  # A provider that states limits refuses what it cannot take.
+        self._tuning = tuning
+        self._open, self._calls = 0.0, 0
+        self._urgent_at = self._quiet_since = -inf
+        self._seconds = 0.0  # Of the slowest answer of the last round.
+        self._samples: list[tuple[float, float, float]] = []  # load, seconds and work
+        self._lightest: Round | None = None
+        self._idle = 0.5  # The idle pace as a share of that round's; until it is known, a guess.
+        self._before_cut: Round | None = None
+        self._is_full = False  # Whether the server has ever been found to be.
+
+    def wait(self, claim: Claim, now: float) -> float:
+        if self._calls < self._tuning.fewest or not is_backlog(claim) or self._is_limited():
+            return 0.0
+        wanted = (self._open + _size(claim)) / self.window
+        if wanted <= 1:
+            return 0.0
+        period = max(self._tuning.silence, 2 * self._seconds)
+        return self._quiet_since + period * (int(log(wanted, 2)) + 1) - now
+
+    def audience(self, claim: Claim, now: float) -> Audience:
+        return APART
+
+    def take(self, ticket: Ticket, now: float) -> None:
+        if not is_backlog(claim := ticket.claim):
+            self._urgent_at = now
+            return
+        if not self._calls:
+            self._open, self._quiet_since = 0.0, now
+        self._calls += 1
+        self._open += (size := _size(claim))
+        ticket.receipts[self] = size, self._open
+
+    def observe(self, outcome: Outcome, now: float) -> None:
+        if outcome.error and outcome.effect is Effect.SLOW_DOWN:
+            self.window = inf
+        if (receipt := outcome.ticket.receipts.get(self)) is None:
+            return
+        size, load = receipt
+        self._calls -= 1
+        self._open -= size
+        if outcome.ending is not ANSWERED or outcome.seconds <= 0 or self.window == inf:
+            return
+        self._quiet_since, tuning = now, self._tuning
+        self._samples.append((load, outcome.seconds, outcome.usage.work))
+        if len(self._samples) >= max(tuning.fewest, min(tuning.largest_round, self._calls / 2)):
+            loads, seconds, work = zip(*self._samples, strict=True)
+            self._samples, self._seconds = [], max(seconds)
+            self._adjust(Round(sum(loads) / len(loads), sum(seconds) / sum(work)), max(loads), now)
+
+    def _adjust(self, current: Round, heaviest: float, now: float) -> None:
+        tuning, before = self._tuning, self._before_cut
+        if before and current.load * tuning.apart <= before.load:
+            self._before_cut = None
+            if log(before.pace / current.pace) < tuning.least_gain * log(
+                before.load / current.load
+            ):
+                # Less work was no faster, so this is simply how fast the server now is.
+                self._lightest, self._idle, self.window = current, 1.0, before.load
+        slowdown = current.pace / self._idle_pace(current)
+        bearable = tuning.beside if now - self._urgent_at < tuning.lasts else tuning.alone
+        if slowdown <= bearable:
+            self.window = max(self.window, heaviest * bearable / slowdown)
+        else:
+            target = current.load * bearable / slowdown
+            self.window = min(self.window, sqrt(min(self.window, heaviest) * target))
+            self._before_cut, self._is_full = self._before_cut or current, True
+
+    def _idle_pace(self, current: Round) -> float:
+        tuning, lightest = self._tuning, self._lightest or current
+        if current.load >= tuning.apart * lightest.load:
+            lightest = Round(lightest.load, min(lightest.pace, current.pace))
+            slope = (current.pace - lightest.pace) / (current.load - lightest.load)
+            self._idle = max(1 / tuning.steepest, 1 - slope * lightest.load / lightest.pace)
+        elif current.load * tuning.apart <= lightest.load:
+            self._idle = min(1.0, self._idle * lightest.pace / current.pace)
+            lightest = current
+        self._lightest = lightest
+        return self._idle * lightest.pace
+
+    def backlog(self, claim: Claim, line: Line, now: float) -> float:
+        """A window that is still being earned is no reason to go elsewhere."""
+        if not (self._is_full and self.window < inf and is_backlog(claim)) or self._is_limited():
+            return 0.0
+        return turnover(max(self._tuning.fewest, self.window / _size(claim)), self._calls, line)
+
+
+def _size(claim: Claim) -> float:
+    return max(1.0, claim.counts[Rule.UNCACHED])

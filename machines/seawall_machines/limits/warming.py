@@ -1,0 +1,33 @@
+"""Letting one call write a prefix to the cache, before the others that share it are sent."""
+
+from ..audience import APART, Audience
+from ..prompts.cache import Cache
+from ..prompts.index import SHORTEST
+from ..ticket import Claim
+from .limiter import Limiter
+
+# A plain call shows nothing until its end, so the start of its answer has to be guessed.
+_FIRST_TOKEN, _PROMPT_SPEED = 5.0, 2000.0
+_PATIENCE = 0.25  # A call waits for at most this share of its timeout,
+_WORTH = 0.25  # and only to read at least this share of its prompt.
+
+
+class Warming(Limiter):
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+
+    def wait(self, claim: Claim, now: float) -> float:
+        demand, payload = claim.demand, claim.payload
+        if demand.prompt_tokens < SHORTEST or not claim.in_flight:
+            return 0.0
+        writer, tokens = self._cache.writer(demand, payload, now)
+        if writer is None:
+            return 0.0
+        gain = tokens - self._cache.warm(demand, payload, now)[0]
+        if gain < max(2 * SHORTEST, _WORTH * demand.prompt_tokens):
+            return 0.0
+        written_by = writer.sent_at + _FIRST_TOKEN + writer.demand.prompt_tokens / _PROMPT_SPEED
+        return min(written_by, demand.began + _PATIENCE * demand.timeout) - now
+
+    def audience(self, claim: Claim, now: float) -> Audience:
+        return APART

@@ -1,0 +1,127 @@
+"""Keeping a backlog's tasks to as many as a server's cache can hold.
+
+With more than that, each pushes out the prompt of the next to return, and all are read afresh on
+every turn. A task has its place while a call of it is open, and for a short while after. The rest
+wait for room, which is learned from the prompts that came back promptly and were not in the cache.
+"""
+
+from collections import OrderedDict
+from math import inf
+
+from msgspec import Struct
+
+from ..audience import APART, Audience
+from ..latency import Latency
+from ..outcome import ANSWERED, Outcome
+from ..prompts.index import SHORTEST
+from ..ticket import Claim, Ticket
+from .backlog import is_backlog
+from .limiter import Limiter
+
+
+class WorkingSetTuning(Struct, frozen=True):
+    pause: float = 2.0  # A place is kept for the time of this many answers, or the server idles.
+    hit: float = 0.75  # Reading less than this share of the last turn's prompt is a miss.
+    few_misses: float = 0.1  # This share of a round may miss for other reasons.
+    least_round: int = 4  # A round is a turn of each task, and at least this many.
+    spare: float = 0.9  # A task is let in only up to this share, as those inside grow.
+    growth: float = 1.1  # Of the room in each round, until it nears what was too much,
+    probe: float = 1.02  # and from there.
+    turnover: float = 30.0  # One is let in this often whatever the room, so that none starves.
+
+
+class Place(Struct, gc=False):
+    size: float  # Its prompt's tokens, as guessed.
+    sent: float  # All that had been sent, with it.
+    counted: int = 0  # Its prompt's tokens, by the server.
+    until: float = inf
+
+
+class WorkingSet(Limiter):
+    """Its receipt is a call's place, and that of its task's last turn."""
+
+    def __init__(self, latency: Latency, tuning: WorkingSetTuning = WorkingSetTuning()) -> None:
+        self.room = inf
+        self._latency, self._tuning = latency, tuning
+        self._used = self._sent = self._cut_at = 0.0
+        self._open = 0
+        self._paused: OrderedDict[int, Place] = OrderedDict()  # By the key of the whole prompt.
+        self._entered_at = -inf
+        self._too_much = inf
+        self._has_hit = self._has_held = False
+        self._hits: list[float] = []  # Of this round: what was sent since each one's last turn.
+        self._misses: list[float] = []
+
+    def wait(self, claim: Claim, now: float) -> float:
+        if self.room == inf or not self._open or not _has_place(claim):
+            return 0.0
+        tuning, last = self._tuning, self._last_turn(claim, now)
+        wanted = self._used + claim.demand.prompt_tokens
+        if last is None and wanted <= tuning.spare * self.room:
+            return 0.0
+        if last is not None and wanted - self._paused[last].size <= self.room:
+            return 0.0
+        self._has_held = True
+        lapses_at = next(iter(self._paused.values())).until if self._paused else inf
+        return min(lapses_at, self._entered_at + tuning.turnover) - now
+
+    def audience(self, claim: Claim, now: float) -> Audience:
+        return APART
+
+    def _last_turn(self, claim: Claim, now: float) -> int | None:
+        paused = self._paused
+        while paused and next(iter(paused.values())).until <= now:
+            self._used -= paused.popitem(last=False)[1].size
+        keys = (each.key for each in reversed(claim.payload.outline.prefixes))
+        return next((key for key in keys if key in paused), None)
+
+    def take(self, ticket: Ticket, now: float) -> None:
+        if not _has_place(claim := ticket.claim):
+            return
+        key, size = self._last_turn(claim, now), claim.demand.prompt_tokens
+        last = None if key is None else self._paused.pop(key)
+        self._open += 1
+        self._sent += size
+        self._used += size - (last.size if last else 0)
+        if last is None or self._used > self.room:
+            self._entered_at = now
+        ticket.receipts[self] = Place(size, self._sent), last
+
+    def observe(self, outcome: Outcome, now: float) -> None:
+        if (receipt := outcome.ticket.receipts.get(self)) is None:
+            return
+        (place, last), usage, tuning = receipt, outcome.usage, self._tuning
+        key = outcome.ticket.payload.outline.prefixes[-1].key
+        self._open -= 1
+        if outcome.ending is not ANSWERED or usage.estimated or key in self._paused:
+            self._used -= place.size
+            return
+        place.counted, place.until = usage.input_tokens, now + tuning.pause * self._latency.typical
+        self._paused[key] = place
+        if last and last.sent > self._cut_at:
+            is_hit = usage.cached_tokens >= tuning.hit * last.counted
+            (self._hits if is_hit else self._misses).append(place.sent - last.sent)
+            tasks = self._open + len(self._paused)
+            if len(self._hits) + len(self._misses) >= max(tuning.least_round, tasks / 2):
+                self._adjust(tasks)
+
+    def _adjust(self, tasks: int) -> None:
+        tuning, hits, misses = self._tuning, self._hits, self._misses
+        # A full cache loses what was used longest ago. Other misses are no matter of room.
+        kept = tuning.spare * max(hits, default=0.0)
+        share = sum(each > kept for each in misses) / (len(hits) + len(misses))
+        self._has_hit |= bool(hits)
+        if share > tuning.few_misses and self._has_hit:
+            self._too_much, self._cut_at = self._used, self._sent
+            self.room = min(self.room, self._used) * (1 - share / 2)
+            if tasks <= tuning.least_round // 2:  # So it is not for want of room that they miss.
+                self.room, self._has_hit = inf, False
+        elif self._has_held:
+            is_near = self.room * tuning.growth > self._too_much
+            self.room *= tuning.probe if is_near else tuning.growth
+        self._hits, self._misses, self._has_held = [], [], False
+
+
+def _has_place(claim: Claim) -> bool:
+    is_long = claim.demand.prompt_tokens >= SHORTEST
+    return is_long and is_backlog(claim) and bool(claim.payload.outline.prefixes)
