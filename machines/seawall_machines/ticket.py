@@ -165,6 +165,7 @@ class Ticket:
 
     # And its endpoint these.
     number: int  # in the order of sending
+    cools_at = inf  # a longer wait might lose what the cache has of its prompt
     is_probe = False
     has_content = False
     marks: Marks | None = None

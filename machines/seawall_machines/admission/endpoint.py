@@ -10,7 +10,7 @@ from math import inf
 
 from ..audience import EVERYONE, Audience
 from ..changes import StateChanged
-from ..config import EndpointConfig
+from ..config import FOREGROUND, EndpointConfig
 from ..failures.errors import AgentError, Effect, Fault
 from ..health.blame import Request, weight_against
 from ..health.circuit import CLOSED, CircuitState
@@ -29,7 +29,7 @@ from ..outcome import ANSWERED, Ending, Outcome
 from ..prompts.cache import NO_SAVING, Cache
 from ..prompts.counting import counts
 from ..prompts.estimates import Estimates
-from ..prompts.index import SHORTEST, PrefixIndex
+from ..prompts.index import LIFETIME, SHORTEST, PrefixIndex
 from ..records import Allowance, Usage
 from ..ticket import Claim, Cost, Demand, Payload, Ticket
 from ..tuning import Tuning
@@ -106,6 +106,10 @@ class EndpointState:
 
     def enqueue(self, ticket: Ticket, now: float) -> None:
         if ticket not in self.group.queue.lane_of:
+            if ticket.demand.prompt_tokens >= SHORTEST:
+                # A provider's cache goes by time, and one's own by whatever is sent in between.
+                is_timed = self.config.hosted or ticket.demand.priority >= FOREGROUND.priority
+                ticket.cools_at = now + LIFETIME / 2 * is_timed
             self.group.enqueue(self, ticket, now)
 
     def withdraw(self, ticket: Ticket, now: float) -> None:

@@ -140,7 +140,7 @@ class Gate:
             return _member_of(queue.lane_of[ticket]).lateness(ticket, now)
 
         while lanes := [each for each in queue.lanes.values() if each.is_open]:
-            ticket = queue.head(lanes, lateness)
+            ticket = queue.head(lanes, lateness, now)
             member = _member_of(queue.lane_of[ticket])
             if member.turns_away(ticket, now):
                 queue.discard(ticket)

@@ -5,7 +5,7 @@ oldest goes first. But oldest-first makes every call late in a queue that never 
 requests come in runs. So the newest goes first while the oldest is late or nothing gets through.
 
 A task that loses a turn loses all that it has paid for. So calls that go on with a task pass those
-that begin one, once they are late, and always if they have no deadline to be late for.
+that begin one, once they are late, or their prompts might otherwise leave the cache.
 
 Calls that would be held for the same reasons share a lane. The order takes no notice of lanes. They
 only let the gate pass over many calls at once.
@@ -141,7 +141,9 @@ class Queue:
         self.order.charge(key.rank, ticket.demand)
         self.discard(ticket)
 
-    def head(self, lanes: Sequence[Lane], lateness: Callable[[Ticket], float]) -> Ticket:
+    def head(
+        self, lanes: Sequence[Lane], lateness: Callable[[Ticket], float], now: float = 0.0
+    ) -> Ticket:
         """Whose turn it is, of the calls in those lanes.
 
         `lateness` is the share of its time that a call has waited, or `inf` if none gets through.
@@ -155,7 +157,7 @@ class Queue:
             late = lateness(oldest := _oldest(begun))
             if self._begun_in_a_row + 1 >= self.order.tuning.lower_turn:
                 offers = [offer for offer in offers if not offer[1].has_begun]
-            elif late < inf and (late > LATE or oldest.demand.timeout == inf):
+            elif late < inf and (late > LATE or now >= oldest.cools_at):
                 return oldest if late < _LOST else _newest(begun)
         return _newest(offers) if lateness(oldest := _oldest(offers)) > LATE else oldest
 

@@ -22,11 +22,10 @@ from .limiter import Limiter
 class WorkingSetTuning(Struct, frozen=True):
     pause: float = 2.0  # A place is kept for the time of this many answers, or the server idles.
     hit: float = 0.75  # Reading less than this share of the last turn's prompt is a miss.
-    few_misses: float = 0.1  # This share of a round may miss for other reasons.
     least_round: int = 4  # A round is a turn of each task, and at least this many.
     spare: float = 0.9  # A task is let in only up to this share, as those inside grow.
     growth: float = 1.1  # Of the room in each round, until it nears what was too much,
-    probe: float = 1.02  # and from there.
+    probe: float = 1.005  # and from there.
     turnover: float = 30.0  # One is let in this often whatever the room, so that none starves.
 
 
@@ -59,8 +58,10 @@ class WorkingSet(Limiter):
         wanted = self._used + claim.demand.prompt_tokens
         if last is None and wanted <= tuning.spare * self.room:
             return 0.0
-        if last is not None and wanted - self._paused[last].size <= self.room:
-            return 0.0
+        if last is not None:
+            if wanted - self._paused[last].size <= self.room:
+                return 0.0
+            self._used -= self._paused.pop(last).size  # or the others would lose theirs too
         self._has_held = True
         lapses_at = next(iter(self._paused.values())).until if self._paused else inf
         return min(lapses_at, self._entered_at + tuning.turnover) - now
@@ -111,13 +112,13 @@ class WorkingSet(Limiter):
         kept = tuning.spare * max(hits, default=0.0)
         share = sum(each > kept for each in misses) / (len(hits) + len(misses))
         self._has_hit |= bool(hits)
-        if share > tuning.few_misses and self._has_hit:
+        if share and self._has_hit:
             self._too_much, self._cut_at = self._used, self._sent
             self.room = min(self.room, self._used) * (1 - share / 2)
             if tasks <= tuning.least_round // 2:  # So it is not for want of room that they miss.
                 self.room, self._has_hit = inf, False
         elif self._has_held:
-            is_near = self.room * tuning.growth > self._too_much
+            is_near = self.room * tuning.growth > tuning.spare * self._too_much
             self.room *= tuning.probe if is_near else tuning.growth
         self._hits, self._misses, self._has_held = [], [], False
 

@@ -85,7 +85,7 @@ class Cache:
         warm = min(size, most - (most - own) / (readers if self._tuning.spreading else 1))
         work = Usage(size, round(output), round(warm)).work / Usage(size, round(output)).work
         if not self._is_billed:
-            return Saving(work)
+            return Saving(work, work)  # What it costs there is the time that others then lack.
         saved = warm * (price.input - (price.cached_input or 0.0))
         return Saving(work, 1 - saved / ((size + 1) * price.input + output * (price.output or 0.0)))
 

@@ -61,7 +61,7 @@ def _is_worth_its_cache(warm: Option, cold: Option, patience: float) -> bool:
     work, bill = theirs.saving.work / mine.saving.work, theirs.saving.bill / mine.saving.bill
     if max(work, bill) < _WARMER or warm.is_down or warm.backoff:
         return False
-    if warm.delay > max(cold.delay, patience) and warm.delay > cold.delay * _WARMER:
+    if cold.delay < patience <= warm.delay:
         return False
     seconds = mine.seconds or theirs.seconds or 1.0
     ratio = theirs.pace / mine.pace if mine.pace and theirs.pace else 1.0
