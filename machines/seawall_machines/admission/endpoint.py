@@ -320,6 +320,7 @@ class EndpointState:
             claim.failures > 0
             and health.blame.fails_several(in_flight > 0 and not health.open_for),
             glance.saving,
+            max(latency.answered_at, next(iter(self.leases)).sent_at) if in_flight >= MANY else inf,
         )
 
     def _too_large(self, claim: Claim) -> str:

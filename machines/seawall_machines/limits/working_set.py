@@ -5,7 +5,7 @@ every turn. A task has its place while a call of it is open, and for a short whi
 wait for room, which is learned from the prompts that came back promptly and were not in the cache.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from math import inf
 
 from msgspec import Struct
@@ -20,7 +20,9 @@ from .limiter import Limiter
 
 
 class WorkingSetTuning(Struct, frozen=True):
-    pause: float = 2.0  # A place is kept for the time of this many answers, or the server idles.
+    pauses: int = 64  # A place is kept for an answer's time beyond nine in ten of so many pauses,
+    longest_pause: float = 10.0  # but not for one of more answers than this, or the server idles.
+    remembered: int = 4096  # The turns whose ends are kept, to time those pauses.
     hit: float = 0.75  # Reading less than this share of the last turn's prompt is a miss.
     least_round: int = 4  # A round is a turn of each task, and at least this many.
     spare: float = 0.9  # A task is let in only up to this share, as those inside grow.
@@ -45,6 +47,8 @@ class WorkingSet(Limiter):
         self._used = self._sent = self._cut_at = 0.0
         self._open = 0
         self._paused: OrderedDict[int, Place] = OrderedDict()  # By the key of the whole prompt.
+        self._ended: OrderedDict[int, float] = OrderedDict()  # The same keys, for longer.
+        self._pauses: deque[float] = deque(maxlen=tuning.pauses)
         self._entered_at = -inf
         self._too_much = inf
         self._has_hit = self._has_held = False
@@ -80,6 +84,7 @@ class WorkingSet(Limiter):
         if not _has_place(claim := ticket.claim):
             return
         key, size = self._last_turn(claim, now), claim.demand.prompt_tokens
+        self._time_pause(claim)
         last = None if key is None else self._paused.pop(key)
         self._open += 1
         self._sent += size
@@ -87,6 +92,13 @@ class WorkingSet(Limiter):
         if last is None or self._used > self.room:
             self._entered_at = now
         ticket.receipts[self] = Place(size, self._sent), last
+
+    def _time_pause(self, claim: Claim) -> None:
+        for prefix in reversed(claim.payload.outline.prefixes):
+            if (ended := self._ended.pop(prefix.key, None)) is not None:
+                pause = claim.demand.began - ended
+                is_short = pause < self._tuning.longest_pause * self._latency.typical
+                return self._pauses.append(max(pause, 0.0) * is_short)
 
     def observe(self, outcome: Outcome, now: float) -> None:
         if (receipt := outcome.ticket.receipts.get(self)) is None:
@@ -97,8 +109,11 @@ class WorkingSet(Limiter):
         if outcome.ending is not ANSWERED or usage.estimated or key in self._paused:
             self._used -= place.size
             return
-        place.counted, place.until = usage.input_tokens, now + tuning.pause * self._latency.typical
-        self._paused[key] = place
+        pauses = sorted(self._pauses) or [0.0]
+        place.until = now + pauses[len(pauses) * 9 // 10] + self._latency.typical
+        place.counted, self._paused[key], self._ended[key] = usage.input_tokens, place, now
+        if len(self._ended) > tuning.remembered:
+            self._ended.popitem(last=False)
         if last and last.sent > self._cut_at:
             is_hit = usage.cached_tokens >= tuning.hit * last.counted
             (self._hits if is_hit else self._misses).append(place.sent - last.sent)

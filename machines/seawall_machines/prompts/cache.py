@@ -4,13 +4,15 @@ A call is expected there from the moment that it is routed, so that others with 
 it. What it writes can be read once its answer begins.
 """
 
+from math import exp, inf
+
 from msgspec import Struct
 
 from ..config import EndpointConfig, Price
 from ..records import Usage
 from ..ticket import Caching, Demand, Marks, Payload, Prefix, Ticket
 from ..tuning import Tuning
-from .index import LIFETIME, SHORTEST, Copy, Entry, PrefixIndex, holders, is_held
+from .index import LIFETIME, SHORTEST, Copy, Entry, PrefixIndex, is_held
 from .odds import SHARED, kind_of_turn
 
 HIT = 0.5  # Reading less than this share of what was expected is a miss.
@@ -22,6 +24,8 @@ class Saving(Struct, frozen=True, gc=False):
 
     work: float = 1.0
     bill: float = 1.0
+    share: float = 0.0  # of recent prompts, that had the same prefix
+    written: float = 0.0  # tokens lately, where none of this prompt is cached and room is short
 
 
 NO_SAVING = Saving()
@@ -32,6 +36,7 @@ class Cache:
         self.is_read: bool | None = None  # Whether the last read that was expected happened.
         self.has_been_written = False  # Only a provider that caches when asked says so.
         self._name, self._index, self._tuning = name, index, tuning
+        self._written, self._written_at = 0.0, -inf
         self._first_turns: set[Ticket] = set()  # Those under way whose ends are marked.
 
     def reconfigure(self, config: EndpointConfig) -> None:
@@ -42,7 +47,7 @@ class Cache:
         self._may_mark &= self._tuning.cache_marks and "cache_control" not in config.drop_params
         price = config.price if isinstance(config.price, Price) and config.price.input else None
         self._price = price if price and price.cached_input is not None else _USUAL_PRICE
-        self._is_billed = bool(config.hosted or price)
+        self._is_own = not config.hosted
 
     @property
     def is_trusted(self) -> bool:
@@ -70,24 +75,25 @@ class Cache:
         return None, 0
 
     def saving(self, demand: Demand, payload: Payload, output: float, now: float) -> Saving:
-        """What it lacks of a prefix that many read is mostly forgiven, as one write serves all."""
-        most = own = 0
-        readers = 1.0
-        for prefix, entry in self._index.known(demand, payload, now):
-            if not most and holders(entry, payload, now):
-                most, readers = prefix.tokens, max(1.0, self._index.readers(entry))
-            if (copy := entry.copies.get(self._name)) and is_held(copy, payload, now):
-                own = prefix.tokens
-                break
-        if not most or not self._tuning.affinity:
-            return NO_SAVING
-        size, price = demand.prompt_tokens, self._price
-        warm = min(size, most - (most - own) / (readers if self._tuning.spreading else 1))
-        work = Usage(size, round(output), round(warm)).work / Usage(size, round(output)).work
-        if not self._is_billed:
-            return Saving(work, work)  # What it costs there is the time that others then lack.
+        held = (
+            (prefix, entry)
+            for prefix, entry in self._index.known(demand, payload, now)
+            if (copy := entry.copies.get(self._name)) and is_held(copy, payload, now)
+        )
+        if not (self._tuning.affinity and (longest := next(held, None))):
+            return Saving(written=self._written_by(now) * self._is_own)
+        prefix, entry = longest
+        size, price, output = demand.prompt_tokens, self._price, round(output)
+        warm, share = min(size, prefix.tokens), self._index.share(entry) * self._tuning.spreading
+        work = Usage(size, output, warm).work / Usage(size, output).work
+        if self._is_own and price is _USUAL_PRICE:
+            return Saving(work, work, share)  # What it costs is the time that others then lack.
         saved = warm * (price.input - (price.cached_input or 0.0))
-        return Saving(work, 1 - saved / ((size + 1) * price.input + output * (price.output or 0.0)))
+        bill = 1 - saved / ((size + 1) * price.input + output * (price.output or 0.0))
+        return Saving(work, bill, share)
+
+    def _written_by(self, now: float) -> float:
+        return self._written * exp((self._written_at - now) / LIFETIME)
 
     # The life of an attempt.
 
@@ -101,6 +107,7 @@ class Cache:
         if not (found := self._index.add(payload, now)):
             return
         read, ticket.expected_read = self.warm(demand, payload, now)
+        self._written, self._written_at = self._written_by(now) + demand.prompt_tokens - read, now
         written = found
         if self._must_ask and not self._is_asked and payload.caching is not Caching.CALLER:
             self.forget(ticket)

@@ -69,7 +69,7 @@ class PrefixIndex:
                 entry = Entry(now, {})
             if is_new or not entry.prompts:
                 entry.prompts += 1
-                entry.readers, entry.counted_at = self.readers(entry) + 1, self._prompts
+                entry.readers, entry.counted_at = self._readers(entry) + 1, self._prompts
             entries[prefix.key], entry.used_at = entry, now
             found.append((prefix, entry))
         if is_new and (shared := next((each for _, each in found if each.prompts > 1), None)):
@@ -88,19 +88,23 @@ class PrefixIndex:
         entry.kind, entry.is_unread = kind, True
         self.odds.offered(kind)
 
-    def readers(self, entry: Entry) -> float:
+    def share(self, entry: Entry) -> float:
+        """Of the recent prompts, those that began with it, besides the first."""
+        return max(0.0, self._readers(entry) - 1) / _RECENT
+
+    def _readers(self, entry: Entry) -> float:
         return entry.readers * exp((entry.counted_at - self._prompts) / _RECENT)
 
     def homes(self, demand: Demand, payload: Payload, now: float) -> list[str]:
         """The endpoints that have the most of that prompt."""
-        known = self.known(demand, payload, now)
-        return next((homes for _, entry in known if (homes := holders(entry, payload, now))), [])
-
-
-def holders(entry: Entry, payload: Payload, now: float) -> list[str]:
-    """The endpoints that have it or soon will, by some other call's doing."""
-    return [name for name, copy in entry.copies.items() if is_held(copy, payload, now)]
+        for _, entry in self.known(demand, payload, now):
+            if homes := [
+                name for name, copy in entry.copies.items() if is_held(copy, payload, now)
+            ]:
+                return homes
+        return []
 
 
 def is_held(copy: Copy, payload: Payload, now: float) -> bool:
+    """Whether it is there or soon will be, by some other call's doing."""
     return copy.writer.payload is not payload if copy.writer else now - copy.used_at < LIFETIME

@@ -39,9 +39,9 @@ def choose(options: Sequence[Option], rng: Random, patience: float = inf) -> Opt
     for rival in options[1:]:
         mine, theirs = best.outlook, rival.outlook
         if mine.saving is not theirs.saving:
-            if _is_worth_its_cache(best, rival, patience):
+            if _is_worth_its_cache(best, rival, len(options), patience):
                 continue
-            if _is_worth_its_cache(rival, best, patience):
+            if _is_worth_its_cache(rival, best, len(options), patience):
                 best = rival
                 continue
         gain = 0.0  # the seconds by which the rival's answer would be quicker
@@ -50,15 +50,24 @@ def choose(options: Sequence[Option], rng: Random, patience: float = inf) -> Opt
             is_faster = ratio * _SLOWER < 1 and rng.random() > max(_LEAST_SHARE, ratio**2)
             if is_faster or ratio > _SLOWER:
                 gain = mine.seconds * (1 - ratio)
-        if (rival.is_down, rival.delay - gain, theirs.load) < (best.is_down, best.delay, mine.load):
+        if _standing(rival, gain) < _standing(best, 0.0):
             best = rival
     return best
 
 
-def _is_worth_its_cache(warm: Option, cold: Option, patience: float) -> bool:
+def _standing(option: Option, gain: float) -> tuple[float, ...]:
+    outlook = option.outlook
+    written = outlook.saving.written and outlook.saving.written / option.endpoint.config.weight
+    return option.is_down, option.delay - gain, outlook.load, written
+
+
+def _is_worth_its_cache(warm: Option, cold: Option, replicas: int, patience: float) -> bool:
     """Whether its time and its bill, multiplied, are the less. So a tenth of each weighs alike."""
     mine, theirs = warm.outlook, cold.outlook
-    work, bill = theirs.saving.work / mine.saving.work, theirs.saving.bill / mine.saving.bill
+    # A prefix that is in a whole replica's share of the calls belongs on more than one.
+    weight = max(0.0, 1 - mine.saving.share * replicas)
+    work = 1 + weight * (theirs.saving.work / mine.saving.work - 1)
+    bill = 1 + weight * (theirs.saving.bill / mine.saving.bill - 1)
     if max(work, bill) < _WARMER or warm.is_down or warm.backoff:
         return False
     if cold.delay < patience <= warm.delay:
