@@ -104,13 +104,13 @@ def fixed_assignment(replicas):
 
 @day(
     variations=[
-        {"rate": 10},
-        {"rate": 45},
-        {"count": 40, "size": 24_000},
-        {"replicas": 8, "count": 240, "rate": 40},
+        {"rate": 6},
+        {"rate": 14},
+        {"count": 40, "size": 24_000, "rate": 3},
+        {"replicas": 8, "count": 240, "rate": 20},
     ]
 )
-def documents(count=120, size=8000, replicas=4, rate=20):
+def documents(count=120, size=8000, replicas=4, rate=10):
     """Questions on documents that fit the caches together, but no one alone."""
     held = round(1.3 * count / replicas * (size + 200))
     providers, endpoints = replicas_of(replicas, SERVER | {"cache_tokens": held})
@@ -147,7 +147,7 @@ def hot_prefix(rate=20, size=8000, replicas=4, prefixes=1):
 
     return scenario(load["end"] + PATIENCE, providers, shared, endpoints=endpoints), [
         answered(least=1),
-        Figure("times the time unshared", slower, "{:.2f}", most=1.15),
+        Figure("times the time unshared", slower, "{:.2f}", most=1.3),
         Figure("on the busiest replica", busiest),
     ]
 

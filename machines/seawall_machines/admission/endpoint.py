@@ -154,7 +154,7 @@ class EndpointState:
                 self.cache.learn(ticket, usage, now)
             self.deadline.answered(now - ticket.demand.began, now)
         else:
-            self.cache.forget(ticket)
+            self.cache.forget(ticket, outcome.ending in (Ending.EXPIRED, Ending.ABANDONED))
             self._unanswered(outcome, now)
         self.hedges.observe(outcome)
         self.group.observe(self, outcome, now)
@@ -270,6 +270,11 @@ class EndpointState:
     def is_healthy(self) -> bool:
         return self.health.open_for is None and self.health.blame.failure_share() < _MOSTLY_WELL
 
+    def is_behind(self, since: float) -> bool:
+        """Whether it is a server of one's own, with many calls that have been open since then."""
+        ticket = next(islice(self.leases, MANY - 1, None), None)
+        return not self.config.hosted and ticket is not None and ticket.sent_at < since
+
     def glance(self, demand: Demand, payload: Payload, now: float) -> Outlook:
         """Its load, its speed and its cache, as if nothing could make a call wait."""
         queued = self.queued if self.group.queue.lanes or self.arriving else 0
@@ -320,7 +325,6 @@ class EndpointState:
             claim.failures > 0
             and health.blame.fails_several(in_flight > 0 and not health.open_for),
             glance.saving,
-            max(latency.answered_at, next(iter(self.leases)).sent_at) if in_flight >= MANY else inf,
         )
 
     def _too_large(self, claim: Claim) -> str:

@@ -33,7 +33,6 @@ class Outlook(Struct, frozen=True, gc=False):
     answered_at: float = -inf
     sheds_others: bool = False  # it fails some of all calls, so this one may only be unlucky
     saving: Saving = NO_SAVING  # by its cache
-    silent_since: float = inf  # finite while it has many calls open, and has answered none since
 
     @property
     def blocked(self) -> float:

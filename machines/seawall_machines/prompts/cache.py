@@ -123,7 +123,7 @@ class Cache:
             entry.copies[self._name] = Copy(now, ticket)
         elif copy.writer and copy.writer.sent_at <= ticket.sent_at:
             return
-        elif copy.writer or now - copy.used_at >= LIFETIME:
+        elif not copy.tokens or now - copy.used_at >= LIFETIME:
             copy.writer, copy.tokens = ticket, 0
         elif ticket.sent_at <= now:
             copy.used_at = now
@@ -191,11 +191,13 @@ class Cache:
             elif entry.prompts == 1 or prefix.tokens * scale > read + written:
                 del entry.copies[self._name]
 
-    def forget(self, ticket: Ticket) -> None:
-        """It has left, or failed, with nothing written."""
+    def forget(self, ticket: Ticket, may_have_written: bool = False) -> None:
+        """It has left, or failed. If it was only cut off, its prefixes still belong here."""
         self._first_turns.discard(ticket)
         if ticket.payload.is_indexed:
             for prefix in ticket.payload.outline.prefixes:
                 entry = self._index.entries.get(prefix.key)
                 if entry and (copy := entry.copies.get(self._name)) and copy.writer is ticket:
-                    del entry.copies[self._name]
+                    copy.writer = None
+                    if not may_have_written:
+                        del entry.copies[self._name]

@@ -31,7 +31,6 @@ from .routes import FEW, Replica, Routes
 
 _FALLBACK_DELAY = 60.0  # background work waits this long for its own model to get over an outage
 _STAY_HOME = 2.0  # a session waits this long for its own replica
-_AS_SILENT = 0.75  # a hedge goes nowhere that has been silent for this share of the call's own wait
 _MOMENT = 0.25  # an endpoint that looks free has this long to take a call that has waited enough
 
 
@@ -357,9 +356,9 @@ class Plan:
             return None
         if is_racing and endpoint not in self.repeatable:
             return None
-        is_hedge = self.running and not is_racing
-        if is_hedge and now - outlook.silent_since > _AS_SILENT * (now - self._waiting_since):
-            return None  # it would only add to a load that is already too much
+        models = (each.config.model for each in self.running if not is_racing)
+        if endpoint.config.model in models and endpoint.is_behind((self._waiting_since + now) / 2):
+            return None  # a hedge would only slow it further
 
         pause = max(outlook.pause_wait, self._rejected_until.get(endpoint.name, now) - now)
         blocked, is_open = max(pause, outlook.circuit_wait), outlook.circuit_wait > 0
