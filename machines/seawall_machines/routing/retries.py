@@ -17,27 +17,25 @@ class Progress(Struct):
     """How a call has fared with one model."""
 
     failures: int = 0  # that used up a retry
+    was_shed: bool = False  # the latest of those was a quick "overloaded", which cost nothing
     overloads: int = 0  # in a row
     own_rejections: int = 0  # 429s that were put down to the request
     reconnects: int = 0
-    failing_since: float = inf
-    was_shed: bool = False  # its latest failure was a quick "overloaded", which cost nothing
-    was_own: bool = False  # or it was the request's own fault
+    failing_since: float = inf  # when the first attempt that failed was sent
+    was_own: bool = False  # its latest failure of any kind was the request's own fault
     is_spent: bool = False
     error: AgentError | None = None
     output_limit: int | None = None  # lowered after a context overflow
 
     def failed(self, outcome: Outcome, error: AgentError, now: float) -> Again:
         """Count a failure, and say where the call may go next."""
-        self.error, self.failing_since = error, min(self.failing_since, now)
+        self.error, self.failing_since = error, min(self.failing_since, now - outcome.seconds)
         self.overloads = self.overloads + 1 if error.failure.type == "overload" else 0
-        self.was_shed = error.subtype == "model_unavailable" and not outcome.is_billed
         self.was_own = outcome.fault is Fault.REQUEST
         again = self._again(outcome, error)
-        if again is Again.FALLBACK:
-            self.failures += outcome.is_billed
-        elif again is not Again.QUEUE:
-            self.failures += 1
+        if again is not Again.QUEUE:  # A place in the queue leaves its retries as they were.
+            self.failures += outcome.is_billed or again is not Again.FALLBACK
+            self.was_shed = error.subtype == "model_unavailable" and not outcome.is_billed
         return again
 
     def _again(self, outcome: Outcome, error: AgentError) -> Again:
