@@ -13,6 +13,7 @@ class Tuning(Struct, frozen=True, kw_only=True):
     extra_tries: bool = True  # for a call that is shed, and has nowhere else to go
     circuit: bool = True
     tolerance: bool = True  # a degraded endpoint's circuit stays closed
+    relapses: bool = True  # an outage soon after another is recognised sooner
     retry_budget: bool = True
     # Rates.
     slow_start: bool = True
@@ -49,6 +50,7 @@ class Tuning(Struct, frozen=True, kw_only=True):
     # Silence and speed.
     hedges: bool = True
     hedge_budget: bool = True
+    uneven_waits: bool = True  # a hedge waits longer where answers differ more
     rescue_credit: bool = True
     outage_hedges: bool = True
     probe_hedges: bool = True

@@ -100,11 +100,12 @@ class Blame:
         """Whether others have lately failed so, or a copy that did has since been answered."""
         return request == self._unlucky or self.witnesses(failure, request[0], but=request) > 0
 
-    def audience(self, failure: Failure, tenant: str) -> Audience:
-        """Whom the witnesses of that tenant's failure speak for."""
-        if self.witnesses(failure, None) >= failure.witnesses:
+    def audience(self, failure: Failure, tenant: str, enough: int = 0) -> Audience:
+        """Whom the witnesses of that tenant's failure speak for. Its kind says how many suffice."""
+        enough = enough or failure.witnesses
+        if self.witnesses(failure, None) >= enough:
             return EVERYONE
-        return Audience(tenant, self.witnesses(failure, tenant) < failure.witnesses)
+        return Audience(tenant, self.witnesses(failure, tenant) < enough)
 
     def failure_share(self) -> float:
         """The share of first attempts that fail while the endpoint still answers.

@@ -49,6 +49,7 @@ class Circuit(Table[CircuitState]):
         self.threshold = threshold
         self.probe_at = 0.0
         self.opened_at = inf
+        self.least_wait = 0.0  # between probes, where an outage is not expected to be shorter
         self._tried_at = 0.0  # when a probe last began or failed
         self._first_wait = first_wait
         self._max_wait = max_wait
@@ -100,12 +101,10 @@ class Circuit(Table[CircuitState]):
             self._failed.difference_update(self._unproven[:cleared])
         del self._unproven[:cleared]
 
-    def fail(
-        self, mark: Mark, now: float, open_for: float | None = None, tolerance: int = 0
-    ) -> bool:
+    def fail(self, mark: Mark, now: float, open_for: float | None = None, run: int = 0) -> bool:
         """Count a failure, and say whether it opened the circuit. `open_for` opens it at once.
 
-        A `tolerance` is a longer run of failures to wait for than the threshold.
+        A `run` is how many failures in a row to wait for, in place of the threshold.
         """
         if mark.number <= self._era:
             return False
@@ -114,7 +113,7 @@ class Circuit(Table[CircuitState]):
                 return False
             self._failed.add(mark.number)
         else:
-            needed = max(self.threshold, tolerance)
+            needed = run or self.threshold
             if self._run_with(mark, needed) < needed and open_for is None:
                 return False
         self.trip(now, open_for)
@@ -141,7 +140,7 @@ class Circuit(Table[CircuitState]):
         self.probe_at = now + (self._pause() if open_for is None else open_for)
 
     def _pause(self) -> float:
-        return backoff(self._probes + 1, self._first_wait, self._max_wait)
+        return max(self.least_wait, backoff(self._probes + 1, self._first_wait, self._max_wait))
 
     def _begin_era(self) -> None:
         self._era = self._begun

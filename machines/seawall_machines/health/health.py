@@ -5,7 +5,8 @@ its audience widens to a tenant and to everyone as `blame` finds the witnesses f
 
 An endpoint that fails some calls and answers the rest is degraded, not dead. Calls that have a
 healthy route are better off there, but for a call that has none, it is worth trying again. So while
-such calls come, only a run of failures too long for chance opens the circuit.
+such calls come, only a run of failures too long for chance opens the circuit. A shorter run
+than usual opens it in a `relapse`.
 """
 
 from math import ceil, inf, log
@@ -18,6 +19,7 @@ from ..ticket import Claim, Ticket
 from ..tuning import Tuning
 from .blame import Blame, request_of
 from .circuit import CLOSED, Circuit, CircuitState
+from .relapse import Relapse
 
 PROBE_GAP = 4.0  # the most seconds between probes while calls wait, whatever the backoff
 _QUOTA_WAIT = 600.0  # where the provider does not say when a spent quota comes back
@@ -34,6 +36,7 @@ class Health(Limiter):
         self.cause = AgentError()  # why the circuit last opened
         self.open_for: Audience | None = None  # whom the evidence speaks for, while it is open
         self._tuning = tuning
+        self._relapse = Relapse()
         self._prober, self._probes_in_a_row = "", 0
         self._last_resort = -_LATELY  # the latest failed attempt whose call had nowhere else to go
 
@@ -70,10 +73,14 @@ class Health(Limiter):
     def answered(self, ticket: Ticket, now: float) -> None:
         """An attempt has its first content, which is all that a probe needs."""
         self.blame.answered(ticket, now)
-        if self.open_for is not None:
+        if self.open_for is None:
+            self._relapse.answered(ticket.number)
+        else:
             self.circuit.succeed(ticket.receipts[self])
             if self.circuit.state is CLOSED:
-                self.open_for = None
+                if self.cause.retryable and not self.open_for.only_failed:
+                    self._relapse.recovered(ticket.sent_at - self.circuit.opened_at, now)
+                self.open_for, self.circuit.least_wait = None, 0.0
                 self.blame.recovered()
 
     def observe(self, outcome: Outcome, now: float) -> None:
@@ -101,12 +108,14 @@ class Health(Limiter):
             self._last_resort = ticket.number
         if not self._tuning.circuit:
             return circuit.abandon(ticket.receipts[self], now)
-        is_needed = ticket.number - self._last_resort < _LATELY and self._tuning.tolerance
-        tolerance = _unlikely_run(self.blame.failure_share()) if is_needed else 0
-        has_opened = circuit.fail(ticket.receipts[self], now, seconds, tolerance)
+        self._relapse.failed(ticket.number)
+        relapse = self._relapse_run(now) if error.retryable else 0
+        circuit.least_wait = min(self._relapse.lasted / 2, PROBE_GAP) if relapse else 0.0
+        run = relapse or self._usual_run(ticket)
+        has_opened = circuit.fail(ticket.receipts[self], now, seconds, run)
         if circuit.state is CLOSED:
             return
-        audience = self.blame.audience(error.failure, ticket.payload.tenant)
+        audience = self.blame.audience(error.failure, ticket.payload.tenant, relapse)
         # Those who confirmed an outage have not also confirmed a spent quota.
         if before and before.breadth > audience.breadth and not (has_opened and seconds):
             audience = before
@@ -116,6 +125,18 @@ class Health(Limiter):
             self._probes_in_a_row *= not is_wider
             if not has_opened:
                 circuit.trip(now, seconds)
+
+    def _usual_run(self, ticket: Ticket) -> int:
+        """How many failures in a row open the circuit."""
+        is_needed = ticket.number - self._last_resort < _LATELY and self._tuning.tolerance
+        tolerance = _unlikely_run(self.blame.failure_share()) if is_needed else 0
+        return max(self.circuit.threshold, tolerance)
+
+    def _relapse_run(self, now: float) -> int:
+        """The fewer failures, and witnesses, that show a relapse. 0 if no fewer would."""
+        luck = self._relapse.luck(now) if self._tuning.relapses else None
+        run = max(2, _unlikely_run(luck)) if luck else 0  # One request alone shows nothing.
+        return run if run < self.circuit.threshold else 0
 
     def trip(self, seconds: float, cause: AgentError, audience: Audience, now: float) -> None:
         """Open the circuit on someone else's evidence, unless it is open on broader evidence."""

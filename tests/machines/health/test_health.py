@@ -69,3 +69,55 @@ def test_a_degraded_endpoint_stays_in_use_only_for_calls_with_nowhere_else(is_la
     for subtype in ["server_error", None] * 20 + ["server_error"] * 6:
         send(endpoint, request(), subtype, is_last_resort=is_last_resort)
     assert (endpoint.health.open_for is None) is is_last_resort
+
+
+def recovered(answers=50, lasting=8, **options):
+    """An endpoint that was down for that long, and has since answered every call."""
+    endpoint = Endpoint(**options)
+    for _ in range(5):
+        send(endpoint, request("a"), "server_error")
+    for _ in range(1 + answers):
+        send(endpoint, request("a"), None, lasting)
+    return endpoint
+
+
+def failures_to_shut(endpoint, now):
+    failures = 0
+    while not wait(endpoint, request("a"), now):
+        send(endpoint, request("a"), "server_error", now, is_last_resort=False)
+        failures += 1
+    return failures
+
+
+@pytest.mark.parametrize(
+    ("answers", "now", "failures"), [(50, 20, 2), (15, 20, 3), (0, 20, 5), (50, 1000, 5)]
+)
+def test_a_relapse_takes_fewer_failures_the_better_the_endpoint_was_between(answers, now, failures):
+    assert failures_to_shut(recovered(answers), now) == failures
+
+
+def test_a_failure_among_answers_shows_that_the_next_may_be_luck_too():
+    endpoint = recovered()
+    for subtype in ("server_error", None):
+        send(endpoint, request("a"), subtype, 10)
+    assert failures_to_shut(endpoint, 20) == 5
+
+
+@pytest.mark.parametrize(("lasting", "first_probe"), [(1, 1), (6, 3), (200, 4)])
+def test_the_last_outage_says_when_to_probe_but_a_recovery_is_still_found_soon(
+    lasting, first_probe
+):
+    endpoint = recovered(lasting=lasting)
+    failures_to_shut(endpoint, 250)
+    assert endpoint.health.circuit.wait(250) == first_probe
+
+
+def test_in_a_relapse_neither_one_request_nor_one_tenant_holds_back_another():
+    endpoint, poison, now = recovered(), request("a"), 20
+    for _ in range(10):
+        now = send(endpoint, poison, "server_error", now)
+        assert wait(endpoint, request("a"), now) == 0
+    endpoint, now = recovered(), 20
+    for _ in range(10):
+        now = send(endpoint, request("bad"), "server_error", now)
+        assert wait(endpoint, request("a"), now) == 0
