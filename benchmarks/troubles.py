@@ -29,10 +29,12 @@ class Refusing(httpx.AsyncBaseTransport):
 
     def __init__(self, inner, status, wait):
         self.inner, self.status, self.wait = inner, status, wait
+        self.refused = 0
 
     async def handle_async_request(self, request):
         if POISON["user"].encode() not in request.content:
             return await self.inner.handle_async_request(request)
+        self.refused += 1
         await anyio.sleep(0.02 if self.status else float("inf"))
         headers = {"retry-after": str(self.wait)} if self.wait else {}
         body = httpx.ByteStream(b'{"error": {"message": "This request failed."}}')

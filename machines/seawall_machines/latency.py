@@ -131,9 +131,9 @@ class Latency:
         whole, few = Point.of(self.lightest), Point.of(sorted(self.lightest)[-3:])
         return few if whole.pace > CONGESTED * few.pace else whole
 
-    def known_waits(self, ticket: Ticket) -> int:
-        """How many answers of that kind its longest wait rests on."""
-        return len(self._waits.get(ticket.payload.kind, ()))
+    def known_waits(self, ticket: Ticket) -> Sequence[float]:
+        """The waits of that kind, on which its longest wait rests."""
+        return self._waits.get(ticket.payload.kind, ())
 
     def longest_wait(self, ticket: Ticket, unknown: float = UNKNOWN_WAIT) -> float:
         """The time within which nearly every such call has its first content."""

@@ -10,7 +10,7 @@ from ..outcome import ANSWERED, Ending, Outcome
 from ..ticket import Ticket
 from ..tuning import Tuning
 
-_SHARE = 0.04  # of the tokens answered
+_SHARE = 0.02  # of the tokens answered
 _RESERVE = 100.0  # usual answers' worth that the budget can hold, and more under load
 _UNHEDGED = 0.0, 0.0  # the silence after which an attempt was hedged, and the tokens set aside
 
@@ -18,6 +18,7 @@ _UNHEDGED = 0.0, 0.0  # the silence after which an attempt was hedged, and the t
 class HedgeBudget:
     def __init__(self, tuning: Tuning = Tuning()) -> None:
         self._tuning = tuning
+        self.has_rescued = False  # The latest hedge to be judged did, so calls do hang here.
         self._balance = 0.0
         self._usual_tokens = 0.0
 
@@ -40,13 +41,17 @@ class HedgeBudget:
             self._usual_tokens = usual + (tokens - usual) * 0.1 if usual else tokens
             # If it was hedged, it was only slow, and its hedge was wasted.
             earned = _SHARE * tokens + (at_stake and at_stake - tokens)
+            self.has_rescued &= not at_stake
         elif outcome.outrun_in < hedged_after:  # an ordinary answer, so the silence was a hang
             earned = 2 * at_stake * self._tuning.rescue_credit
+            self.has_rescued = True
         elif at_stake and outcome.ending is Ending.FAILED:
             earned = at_stake
+        elif outcome.seconds > hedged_after > 0:  # It was cut off, and is at least this long.
+            earned = at_stake * (1 - outcome.seconds / hedged_after)
         else:
             return
         # The cap keeps a long healthy spell from paying for a storm of hedges.
-        cap = (_RESERVE + 4 * (ticket.claim.in_flight + 1)) * self._usual_tokens
+        cap = (_RESERVE + 4 * (ticket.claim.in_flight + 1)) * (self._usual_tokens or at_stake)
         balance = self._balance + earned
         self._balance = cap if balance > cap else balance

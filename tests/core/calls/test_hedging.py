@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import count
+from math import inf
 
 import pytest
 
@@ -76,3 +77,29 @@ async def test_a_call_goes_to_the_replica_that_is_quick_for_it(virtual_time, str
 
         used = Counter(await together(200, ask, 10))
     assert 180 < used[best] < 200
+
+
+@pytest.mark.parametrize("calls", [1, 20])
+async def test_a_first_background_call_that_hangs_reaches_its_fallback(virtual_time, calls):
+    async with running({"a": Provider(default=Hang()), "b": Provider(default=USUAL)}) as runtime:
+        elapsed, numbers = Stopwatch(), count()
+        replies = await together(
+            calls,
+            lambda: runtime.generate(f"Q{next(numbers)}", model="a", request_class="background"),
+        )
+    assert {reply.model for reply in replies} == {"b"} and 600 < elapsed() < 900
+
+
+@pytest.mark.parametrize(("models", "attempts"), [("a", 1), ("abcd", 2)])
+async def test_a_very_long_first_call_is_paid_for_twice_at_most(virtual_time, models, attempts):
+    providers = {name: Provider(default=Answer("deep", delay=3000)) for name in models}
+    async with running(providers) as runtime:
+        reply = await runtime.generate("Think", model="a", request_class="background")
+    assert (reply.model, len(reply.attempts)) == ("a", attempts)
+
+
+async def test_an_attempt_that_timed_out_counts_toward_the_fallback_delay(virtual_time):
+    a, policy = Provider(default=Hang()), classes(background={"hedge_after": inf})
+    async with running({"a": a, "b": Provider()}, retry_policy=policy) as runtime:
+        reply = await runtime.generate("Hi", model="a", request_class="background")
+    assert [each.model for each in reply.attempts] == ["a", "b"]
