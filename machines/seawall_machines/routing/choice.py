@@ -70,6 +70,8 @@ def _is_worth_its_cache(warm: Option, cold: Option, replicas: int, patience: flo
     bill = 1 + weight * (theirs.saving.bill / mine.saving.bill - 1)
     if max(work, bill) < _WARMER or warm.is_down or warm.backoff:
         return False
+    if cold.delay and not cold.endpoint.config.hosted:
+        return True  # A full server that reads the prompt afresh answers fewer in all.
     if cold.delay < patience <= warm.delay:
         return False
     seconds = mine.seconds or theirs.seconds or 1.0

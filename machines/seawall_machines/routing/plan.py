@@ -227,7 +227,7 @@ class Plan:
         )
         models = self._models(now)
         # A wait for a warm replica must not send the call to a fallback.
-        patience = spill_in if len(models) > 1 else (self.demand.deadline - now) / 4
+        patience = spill_in if len(models) > 1 else self.demand.deadline - now
         choices: list[Option] = []
         stays_until = inf
         for model in models:
