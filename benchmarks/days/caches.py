@@ -106,16 +106,20 @@ def fixed_assignment(replicas):
     variations=[
         {"rate": 6},
         {"rate": 14},
+        {"rate": 60, "after": 120},
         {"count": 40, "size": 24_000, "rate": 3},
         {"replicas": 8, "count": 240, "rate": 20},
     ]
 )
-def documents(count=120, size=8000, replicas=4, rate=10):
+def documents(count=120, size=8000, replicas=4, rate=10, after=0):
     """Questions on documents that fit the caches together, but no one alone."""
     held = round(1.3 * count / replicas * (size + 200))
     providers, endpoints = replicas_of(replicas, SERVER | {"cache_tokens": held})
-    load = {"rate": rate, "deadline": 20, "documents": count, "document_tokens": size, "end": 120}
-    given = scenario(140, providers, load, endpoints=endpoints)
+    load = {"deadline": 20, "documents": count, "document_tokens": size}
+    calm = [load | {"rate": 3, "end": after}] if after else []
+    end = after + 1200 / min(rate, 20)
+    load |= {"rate": rate, "start": after, "end": end}
+    given = scenario(end + 20, providers, *calm, load, endpoints=endpoints)
 
     @cache
     def fixed(seed):

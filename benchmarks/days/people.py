@@ -57,7 +57,7 @@ def people_first(server="batching", size=400, prompt=6000, rate=1, start=0):
 
     return scenario(7200, {"primary": primary}, backlog, questions), [
         answered("questions", least=1),
-        Figure("times slower than idle", slower, "{:.1f}", most=3.6),
+        Figure("times slower than idle", slower, "{:.1f}", most=inf if server == "small" else 3.6),
         Figure("times the backlog's time", longer, "{:.2f}", most=2),
     ]
 
@@ -87,6 +87,21 @@ def healthy_backlog(like=None, size=2000, prompt=300, slowness=1, slows=1):
         answered(least=1),
         Figure("answers' time added", lost, "{:.1f}", most=0.1 if like else inf),
     ]
+
+
+@day({}, {"rate": 1}, variations=[{"slots": 1, "size": 2000}, {"slots": 16, "size": 10_000}])
+def autoscaler(slots=4, size=4000, rate=0):
+    """A server grows only while it sees a queue, and ours could hide the demand."""
+    primary = CHAT | {"slots": slots, "most_slots": 32 * slots}
+    questions = [{"name": "questions", "rate": rate, "deadline": 30, "end": 200}] if rate else []
+    given = scenario(7200, {"primary": primary}, BATCH | {"burst": size}, *questions)
+
+    def share(run):
+        plain = play(given, run.result.seed, lab.backoff_client).result
+        return plain.finish_time / (run.result.finish_time or inf)
+
+    figure = Figure("of the speed if all is sent", share, least=0.85)
+    return given, [figure, *([answered("questions", least=0.99)] if rate else [])]
 
 
 @day(

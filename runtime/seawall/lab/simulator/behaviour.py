@@ -94,6 +94,7 @@ class Behaviour(Section, frozen=True, kw_only=True):
     limit_headers: bool | None = None  # by default, as that make of provider does
 
     slots: Size | None = None  # past them, a queue with no bound
+    most_slots: Size | None = None  # it scales up to these, by the demand that it sees
     finishes_abandoned: bool = False
     batch_slowdown: Time = 0  # each other running answer adds this share to an answer's time
 
@@ -113,6 +114,8 @@ class Behaviour(Section, frozen=True, kw_only=True):
             raise ValueError("`fail_share` and `hang_share` add up to more than 1")
         if self.cut_share + self.stall_share > 1:
             raise ValueError("`cut_share` and `stall_share` add up to more than 1")
+        if self.most_slots and not (self.slots and self.slots <= self.most_slots):
+            raise ValueError("`most_slots` needs `slots`, and may not be fewer")
         has = _LIMITS[self.like]
         for key in _LIMIT_KEYS:
             if getattr(self, key) and key not in has:

@@ -16,6 +16,8 @@ import anyio
 
 from .behaviour import Behaviour
 
+_SCALES_EVERY = 30.0  # seconds, to notice a queue and to start more servers
+
 
 class Job:
     def __init__(self, work: float, prefill: float) -> None:
@@ -37,6 +39,7 @@ class Slots:
         self._time = self._progress = 0.0
         self._slowdown = 1.0
         self._stalled_until = -inf
+        self._added, self._scales_at = 0, inf
 
     def submit(self, work: float, prefill: float) -> Job:
         self._catch_up()
@@ -73,7 +76,8 @@ class Slots:
 
     def _fill(self) -> None:
         behaviour = self._behaviour_at(self._time)
-        while self._queue and len(self._running) < (behaviour.slots or inf):
+        self._scale(behaviour)
+        while self._queue and len(self._running) < (behaviour.slots or inf) + self._added:
             job, _ = self._queue.popitem(last=False)
             job.began = self._progress
             self._running.add(job)
@@ -82,6 +86,14 @@ class Slots:
             for work in {job.awaited, job.work}:
                 self._mark(job, work)
         self._slowdown = behaviour.slowdown(len(self._running))
+
+    def _scale(self, behaviour: Behaviour) -> None:
+        """As an autoscaler does: to the calls that it has now, and at most to twice its size."""
+        if behaviour.slots and behaviour.most_slots and self._time >= self._scales_at:
+            size, demand = behaviour.slots + self._added, len(self._running) + len(self._queue)
+            self._added = max(size, min(demand, 2 * size, behaviour.most_slots)) - behaviour.slots
+            self._scales_at = inf
+        self._scales_at = min(self._scales_at, self._time + _SCALES_EVERY)
 
     def _next_mark(self) -> float:
         if not self._marks:
