@@ -13,6 +13,7 @@ from seawall import lab
 SERVER = CHAT | {"like": "vllm", "first_token": 0.02, "batch_slowdown": 0.03}
 CLAUDE = CHAT | {"like": "anthropic", "per_prompt_token": 0.00003}
 PRICE = {"input": 3, "output": 15, "cached_input": 0.3, "cache_write": 3.75}
+TOOL = {"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}
 AGENT = {"prompt_tokens": 8000, "turns": 12, "turn_tokens": 600, "hints": False}
 
 
@@ -258,14 +259,16 @@ def on_claude(*loads, most=1.1):
     variations=[
         {"turns": 3},
         {"burst": 100, "turns": 10},
+        {"burst": 100, "turns": 10, "tools": True},
         {"prompt": 1500, "stream": True},
         {"shared": 10_000, "prompt": 100},
     ]
 )
-def claude_agents(burst=0, turns=30, prompt=20_000, shared=0, stream=False):
+def claude_agents(burst=0, turns=30, prompt=20_000, shared=0, stream=False, tools=False):
     """Agents that write chat completions, and so do not ask for caching, are answered by Claude."""
     load = AGENT | {"prompt_tokens": prompt, "turns": turns, "stream": stream}
     load |= {"documents": 1, "document_tokens": shared} if shared else {}
+    load |= {"params": {"tools": [TOOL]}} if tools else {}
     return on_claude(load | ({"burst": burst} if burst else {"rate": 0.05, "end": 600}))
 
 

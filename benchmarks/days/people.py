@@ -117,14 +117,14 @@ def autoscaler(slots=4, size=4000, rate=0):
 )
 def long_tasks(turns=10, times=2, limit=10, deadline=15, hints=False):
     """Tasks of many turns come faster than a rate limit can serve them."""
-    end = 60 * turns * max(1, deadline / 15)
+    end = 100 * turns * max(1, deadline / 15)
     primary = CHAT | {"like": "openai", "rpm": 60 * limit, "enforced_over": 1}
     load = {"rate": times * limit / turns, "end": end, "deadline": deadline, "hints": hints}
     load |= {"turns": turns, "prompt_tokens": 200, "turn_tokens": 100}
 
     def attained(run):
-        """The limit could have been in use until the last task to come had ended."""
-        return run.result.tasks_finished / (limit * (end + 1.5 * turns) / turns)
+        """The limit could have been in use until the last task had ended, at 3 s a turn."""
+        return run.result.tasks_finished / (limit * (end + 3 * turns) / turns)
 
     return scenario(end + turns * (deadline + 1), {"primary": primary}, load), [
         Figure("of the attainable tasks", attained, least=0.92),

@@ -56,6 +56,7 @@ class Outline(Struct, frozen=True, gc=False):
     opening: int | None = None  # the key of its tools and instructions
     turns: int = 0  # that the model has had in it
     history: int | None = None  # the key up to the end of the last of those
+    has_tools: bool = False
 
 
 class Marks(Struct, frozen=True, gc=False):

@@ -5,7 +5,8 @@ oldest goes first. But oldest-first makes every call late in a queue that never 
 requests come in runs. So the newest goes first while the oldest is late or nothing gets through.
 
 A task that loses a turn loses all that it has paid for. So calls that go on with a task pass those
-that begin one, once they are late, or their prompts might otherwise leave the cache.
+that begin one, the more of them the longer they have waited, or if their prompts might otherwise
+leave the cache. Some new task always gets a turn, so that endless ones starve nobody.
 
 Calls that would be held for the same reasons share a lane. The order takes no notice of lanes. They
 only let the gate pass over many calls at once.
@@ -26,7 +27,8 @@ from .fairness import Order, QueueTuning, Turns
 Flow = OrderedDict[Ticket, int]  # one tenant's calls, oldest first, with their places in the queue
 
 _PLACE = itemgetter(1)
-LATE, _LOST = 0.5, 0.8  # shares of the time that a call can wait
+_EARLY, _LATE, _LOST = 0.25, 0.5, 0.8  # shares of the time that a call can wait
+_STEEPNESS = 16  # For each new task, 1 early call of those begun goes, 16 late ones, or 450 lost.
 
 
 class LaneKey(NamedTuple):
@@ -153,13 +155,15 @@ class Queue:
         due = min(tag for tag, _, _ in tags)
         offers = [(flow, key) for tag, flow, key in tags if tag == due]
         begun = [offer for offer in offers if offer[1].has_begun]
-        if 0 < len(begun) < len(offers):
+        if begun:
             late = lateness(oldest := _oldest(begun))
-            if self._begun_in_a_row + 1 >= self.order.tuning.lower_turn:
-                offers = [offer for offer in offers if not offer[1].has_begun]
-            elif late < inf and (late > LATE or now >= oldest.cools_at):
+            run = 2 ** (_STEEPNESS * (min(late, 1.0) - _EARLY)) if _EARLY < late < inf else 0
+            if now >= oldest.cools_at:
+                run = max(run, self.order.tuning.lower_turn - 1)
+            if run and (self._begun_in_a_row < run or len(begun) == len(offers)):
                 return oldest if late < _LOST else _newest(begun)
-        return _newest(offers) if lateness(oldest := _oldest(offers)) > LATE else oldest
+            offers = [offer for offer in offers if not (run and offer[1].has_begun)]
+        return _newest(offers) if lateness(oldest := _oldest(offers)) > _LATE else oldest
 
     def ahead_of(self, demand: Demand, calls: Iterable[tuple[float, int]]) -> int:
         """About how many would go before that call, of so many calls at each rank."""

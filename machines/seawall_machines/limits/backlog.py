@@ -32,6 +32,7 @@ class BacklogTuning(Struct, frozen=True):
     largest_round: int = 32  # A round is half of the open calls, up to this.
     apart: float = 1.5  # Loads must differ by this much for their paces to be compared.
     steepest: float = 4.0  # The idle pace is at most this much faster than the lightest load's.
+    doubt: float = 0.1  # Of the slowdown at the lightest load, in each round that is spent there.
     least_gain: float = (
         0.3  # A cut helped if speed rose by at least this power of the fall in load.
     )
@@ -131,6 +132,8 @@ class BacklogWindow(Limiter):
         elif current.load * tuning.apart <= lightest.load:
             self._idle = min(1.0, self._idle * lightest.pace / current.pace)
             lightest = current
+        else:  # The line cannot be seen from here, so its slope is doubted until it is tried again.
+            self._idle += (1 - self._idle) * tuning.doubt
         self._lightest = lightest
         return self._idle * lightest.pace
 

@@ -9,7 +9,7 @@ from .limiter import Limiter
 # A plain call shows nothing until its end, so the start of its answer has to be guessed.
 _FIRST_TOKEN, _PROMPT_SPEED = 5.0, 2000.0
 _PATIENCE = 0.25  # A call waits for at most this share of its timeout,
-_WORTH = 0.25  # and only to read at least this share of its prompt.
+_WORTH = 0.25  # and only to be spared at least this share of what it would have to send afresh.
 
 
 class Warming(Limiter):
@@ -23,8 +23,8 @@ class Warming(Limiter):
         writer, tokens = self._cache.writer(demand, payload, now)
         if writer is None:
             return 0.0
-        gain = tokens - self._cache.warm(demand, payload, now)[0]
-        if gain < max(2 * SHORTEST, _WORTH * demand.prompt_tokens):
+        warm, _ = self._cache.warm(demand, payload, now)
+        if tokens - warm < max(2 * SHORTEST, _WORTH * (demand.prompt_tokens - warm)):
             return 0.0
         written_by = writer.sent_at + _FIRST_TOKEN + writer.demand.prompt_tokens / _PROMPT_SPEED
         return min(written_by, demand.began + _PATIENCE * demand.timeout) - now

@@ -13,9 +13,10 @@ from ..records import Usage
 from ..ticket import Caching, Demand, Marks, Payload, Prefix, Ticket
 from ..tuning import Tuning
 from .index import LIFETIME, SHORTEST, Copy, Entry, PrefixIndex, is_held
-from .odds import SHARED, kind_of_turn
+from .odds import LONE, SHARED, kind_of
 
 HIT = 0.5  # Reading less than this share of what was expected is a miss.
+_QUESTION = 512  # Tokens. So little after a long text may be a question on it.
 _USUAL_PRICE = Price(input=1.0, output=5.0, cached_input=0.1, cache_write=1.25)  # in proportion
 
 
@@ -37,7 +38,7 @@ class Cache:
         self.has_been_written = False  # Only a provider that caches when asked says so.
         self._name, self._index, self._tuning = name, index, tuning
         self._written, self._written_at = 0.0, -inf
-        self._first_turns: set[Ticket] = set()  # Those under way whose ends are marked.
+        self._lone: set[Ticket] = set()  # Lone questions under way whose ends are marked.
 
     def reconfigure(self, config: EndpointConfig) -> None:
         is_anthropic = config.dialect == "anthropic"
@@ -141,12 +142,16 @@ class Cache:
                 if prefix.tokens > read and (is_likely or entry.prompts > 2):
                     chosen.append((prefix, entry))
                 break
-        # Later turns come in step with their tasks' answers, but first ones may all come at once.
-        unsettled = 0 if outline.turns else len(self._first_turns)
-        if pays(kind_of_turn(outline.turns), self._price, unsettled):
-            chosen += [found[0], *(each for each in places if each[0].key == outline.opening)][:2]
-            if not outline.turns:
-                self._first_turns.add(ticket)
+        # Tasks' turns come in step with their answers, but lone questions may all come at once.
+        kind = kind_of(outline)
+        if pays(kind, self._price, len(self._lone) if kind == LONE else 0):
+            # On the way to its end, other places cost nothing: its instructions, and its document.
+            free = [each for each in places if each[0].key == outline.opening]
+            if kind == LONE:
+                self._lone.add(ticket)
+                near = found[0][0].tokens - _QUESTION
+                free += [each for each in places[1:] if each[0].tokens > near][-1:] * (not chosen)
+            chosen += [found[0], *free]
         for _, entry in chosen:
             entry.is_divided = True
         if chosen:
@@ -156,14 +161,14 @@ class Cache:
 
     def began(self, ticket: Ticket, scale: float, now: float) -> None:
         """Its answer has begun, so what it wrote can be read."""
-        self._first_turns.discard(ticket)
+        self._lone.discard(ticket)
         known = self._index.known(ticket.demand, ticket.payload, now)
         for prefix, entry in known:
             copy = entry.copies.get(self._name)
             if copy and copy.writer and (copy.writer is ticket or not self._must_ask):
                 copy.used_at, copy.writer, copy.tokens = now, None, prefix.tokens * scale
         if known and known[0][1].kind is None and known[0][1].prompts == 1:
-            self._index.offer(known[0][1], kind_of_turn(ticket.payload.outline.turns))
+            self._index.offer(known[0][1], kind_of(ticket.payload.outline))
 
     def learn(self, ticket: Ticket, usage: Usage, now: float) -> None:
         read, written = usage.cached_tokens, usage.cache_write_tokens
@@ -193,7 +198,7 @@ class Cache:
 
     def forget(self, ticket: Ticket, may_have_written: bool = False) -> None:
         """It has left, or failed. If it was only cut off, its prefixes still belong here."""
-        self._first_turns.discard(ticket)
+        self._lone.discard(ticket)
         if ticket.payload.is_indexed:
             for prefix in ticket.payload.outline.prefixes:
                 entry = self._index.entries.get(prefix.key)

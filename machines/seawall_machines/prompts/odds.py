@@ -9,8 +9,10 @@ from collections import defaultdict
 from msgspec import Struct
 
 from ..config import Price
+from ..ticket import Outline
 
-SHARED = -1  # The kind of a prefix that several prompts have had. A whole prompt's is its turn.
+# The kinds: a prefix that several prompts have had, a lone question, and from 1 up, turns of tasks.
+SHARED, LONE = -1, 0
 _HOPE = 2.0  # Each kind starts as if this many had been read.
 _MEMORY = 200.0  # Its odds rest on about this many.
 
@@ -20,9 +22,9 @@ class Record(Struct, gc=False):
     read: float = _HOPE
 
 
-def kind_of_turn(turns: int) -> int:
-    """A task's first turn, its second, its next two, its next four, and so on."""
-    return turns.bit_length()
+def kind_of(outline: Outline) -> int:
+    """Of a whole prompt: a task's first turn, its second, its next two, its next four..."""
+    return outline.turns.bit_length() + 1 if outline.turns or outline.has_tools else LONE
 
 
 class Odds:

@@ -60,7 +60,8 @@ def outline_of(request: ChatRequest) -> Outline:
         if number in ends and offset and not (prefixes and prefixes[-1].key == key):
             prefixes.append(Prefix(key, (offset + beside) // CHARACTERS_A_TOKEN, offset))
         keys[number] = key
-    return Outline(tuple(prefixes), keys[opening], len(turns), keys[spoken] if turns else None)
+    history = keys[spoken] if turns else None
+    return Outline(tuple(prefixes), keys[opening], len(turns), history, bool(tools))
 
 
 def _messages(request: ChatRequest) -> Iterator[Any]:
