@@ -116,7 +116,7 @@ _JSON = {"content-type": "application/json"}
 
 def _failure(reply: httpx.Response | None) -> str:
     if not reply or reply.is_success:
-        return "TIMEOUT"  # simulated providers drop no connections
+        return "TIMEOUT"  # or a stream that was cut
     return "RATE_LIMIT" if reply.status_code == 429 else "MODEL_ERROR"
 
 

@@ -106,6 +106,11 @@ class Behaviour(Section, frozen=True, kw_only=True):
     hang_share: Share = 0
     cut_share: Share = 0  # of streams, whose connection drops part way
     stall_share: Share = 0  # and that fall silent part way
+    pause_share: Share = 0  # and that are held up part way, and then go on
+    pause: Time = 10  # the mean of such a pause, which is drawn from an exponential distribution
+    # Written out of sight after a stream's first sentence, if it may call a tool or reason.
+    hidden_tokens: Size | None = None
+    takes_prefill: bool = True  # as Claude did up to 4.5
 
     phases: Annotated[tuple[Phase, ...], Meta(max_length=200)] = ()
 

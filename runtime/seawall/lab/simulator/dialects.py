@@ -99,6 +99,12 @@ class OpenAI(Writer):
         }
 
 
+class VLLM(OpenAI):
+    def chunk(self, text: str) -> bytes:
+        choice = {"index": 0, "delta": {"content": text}, "finish_reason": None, "token_ids": None}
+        return self._event(choices=[choice])
+
+
 def _function(id: str, name: str, arguments: str) -> dict[str, Any]:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
 

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from seawall_machines.records import Usage
 
 from .behaviour import Behaviour
+from .continuing import Start, start_of, words
 from .meters import Account, Charge
 from .prompts import MOST_MARKS, Prefix, PrefixCache, Prompt
 from .slots import Slots
-from .steps import Answer, Fail, Hang, Raw, Received
+from .steps import Answer, Fail, Hang, Raw, Received, Reset
 from .vendors import BURST, Reading, Tokens, Vendor, vendor_of
 
 TOKENS_PER_CHUNK = 16
@@ -134,10 +135,13 @@ class Model:
             return Fail(429, message, retry_after=1 if behaviour.retry_after else None)
 
         body = request.body
+        if isinstance(start := start_of(body, behaviour), Fail):
+            return start
         prompt = Prompt(body)
         quantile = self._random.random() if prompt.quantile is None else prompt.quantile
         thinking = 0 if prompt.exactly else behaviour.thinking(quantile, _effort(body))
         wanted = prompt.exactly or thinking + behaviour.length(quantile)
+        wanted = max(wanted - start.token, thinking)
         most = body.get("max_completion_tokens") or body.get("max_tokens")
         most = most or body.get("max_output_tokens")
         length = 0 if request.path.endswith("/embeddings") else min(wanted, most or wanted)
@@ -159,6 +163,13 @@ class Model:
         firsts = range(thinking + 1, length, TOKENS_PER_CHUNK) if body.get("stream") else ()
         ends = [*firsts, length]
         chunks = ["sea " * (b - a) for a, b in zip([thinking, *ends], ends, strict=False)]
+        if start != Start() or behaviour.cut_share or behaviour.stall_share:
+            places = [start.token + end - thinking for end in (thinking, *ends)]
+            chunks = [*map(words, places, places[1:])]
+            chunks[0] = chunks[0] and start.lead + chunks[0]
+        if behaviour.hidden_tokens and len(ends) > 1 and (body.get("tools") or _effort(body)):
+            chunks[0] = words(0, 1) if start == Start() else chunks[0]
+            ends[1:] = (end + behaviour.hidden_tokens * (start == Start()) for end in ends[1:])
         noise = self._random.lognormvariate(-(behaviour.noise**2) / 2, behaviour.noise)
         reading, *ready = (noise * behaviour.work(prompt.tokens - cached, n) for n in (0, *ends))
         self.cache.touch(sought, now)
@@ -166,7 +177,20 @@ class Model:
         usage = Usage(prompt.tokens, length, cached, thinking, written)
         finish = "length" if length < wanted else "stop"
         answer = Answer(chunks, usage=usage, finish_reason=finish, headers=headers)
+        if len(chunks) > 1:
+            answer = self._troubled(answer, ready, behaviour)
         return Work(self, answer, tokens, charges, ready, reading, prompt.arrival, kept)
+
+    def _troubled(self, answer: Answer, ready: list[float], behaviour: Behaviour) -> Answer:
+        """Pause a stream between two of its chunks, or break it there."""
+        random, cut = self._random, behaviour.cut_share
+        if behaviour.pause_share and random.random() < behaviour.pause_share:
+            at, pause = random.randrange(1, len(ready)), behaviour.pause * random.expovariate(1)
+            ready[at:] = (each + pause for each in ready[at:])
+        if (share := cut + behaviour.stall_share) and (luck := random.random()) < share:
+            chunks = answer.chunks[: random.randrange(1, len(ready))]
+            return replace(answer, text=chunks, then=Reset() if luck < cut else Hang())
+        return answer
 
     def _charge(
         self, vendor: Vendor, charges: list[Charge], now: float

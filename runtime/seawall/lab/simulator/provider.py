@@ -12,7 +12,7 @@ from seawall_machines.records import Usage
 
 from ...hosts.server import Dropped, Head, Parts
 from .behaviour import Behaviour
-from .dialects import Anthropic, OpenAI, Responses
+from .dialects import VLLM, Anthropic, OpenAI, Responses
 from .embeddings import Embeddings, refusal_of
 from .meters import Account
 from .model import Model, Work
@@ -109,7 +109,8 @@ class Provider:
                 work, step = step, step.answer
             elif isinstance(step, Answer | Fail) and step.delay:
                 await anyio.sleep(step.delay)
-            for part in _parts(request, step):
+            is_vllm = work and self._model and self._model.at(request.at).like == "vllm"
+            for part in _parts(request, step, VLLM if is_vllm else OpenAI):
                 if isinstance(part, Hang):
                     await anyio.sleep_forever()
                 elif isinstance(part, Reset):
@@ -159,9 +160,11 @@ def _keys(headers: Mapping[str, str]) -> tuple[str | None, ...]:
     return bearer, headers.get("x-api-key"), headers.get("api-key")
 
 
-def _parts(request: Received, step: Step) -> Iterator[Head | bytes | range | Hang | Reset]:
+def _parts(
+    request: Received, step: Step, chat: type[OpenAI]
+) -> Iterator[Head | bytes | range | Hang | Reset]:
     """A response in order. A range stands for the time from one chunk, by number, to another."""
-    dialect = _DIALECTS.get(request.path.rpartition("/")[2], OpenAI)
+    dialect = _DIALECTS.get(request.path.rpartition("/")[2], chat)
     streamed = request.body.get("stream")
     if isinstance(step, Hang | Reset):
         yield step
