@@ -82,6 +82,7 @@ TRIALS = {
     "rescue_credit": day("lost-calls", "p99"),
     "outage_hedges": day("cold-hang", "early mean"),
     "probe_hedges": day("cold-hang", "later p99"),
+    "stream_stalls": day("stalled-streams", "median silence"),
     "doubted_repeats": day("rejected-request", "burst p95"),
     "quick_climb": kind("other clients"),
     "cache_estimates": day("cached-agents", "of the attainable", declared=True),

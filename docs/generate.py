@@ -43,6 +43,7 @@ PAGES = {
         "Calls",
         """open_runtime Runtime Stream open_runtime_sync BlockingRuntime BlockingStream http_client
         Gateway CallKeywords Prompt ChatRequest Image Reply ToolCall Citation Delta ToolCallDelta
+        Join
         Embeddings Vector Usage Attempt Endpoint TokenSource Hooks Recovery FailureEvent
         DecisionEvent Event CallEnded StateChanged EndpointStatistics TenantStatistics Spending""",
     ),

@@ -41,8 +41,8 @@ class Reading:
                     async for piece in self.pieces(runtime, call):
                         times.append(anyio.current_time())
                         text = "" if piece is None else text + piece
-                except seawall.AgentError:
-                    self.cuts[client, stage.seed] += bool(text)
+                except seawall.TimeoutError as error:
+                    self.cuts[client, stage.seed] += bool(text) and "no output" in error.message
                     raise
                 finally:
                     times.append(anyio.current_time())

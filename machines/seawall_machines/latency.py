@@ -7,10 +7,12 @@ sets the limit on open calls.
 
 A call's output is unknown while it is silent. So the longest wait for a first content is learned
 from requests of the same kind. Hedges, hangs and stalls all measure silence against that.
+
+After its first content, a stream's silence is measured against the pauses that others came out of.
 """
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from heapq import heappush, heapreplace
 from math import inf
 from typing import NamedTuple
@@ -32,6 +34,11 @@ _PROMPT_SPEED = 2000.0  # Tokens a second that even a slow server reads.
 _SHORTEST = 1.0  # No shorter silence means anything.
 UNKNOWN_WAIT = 5.0  # With no answer yet to compare with.
 MANY = 5  # This many silent calls in a row are a stall.
+
+NOTICED = 10.0  # A stream's shorter pauses are not looked at, so twice this is always allowed.
+_STREAMS = 256  # A pause is remembered for this many streams.
+_OFTEN = 5, 20  # So many stalls in so few streams may be pauses that were never waited out.
+_TRIAL = 8  # To find out, one stream at a time is given this many times as long.
 
 
 class Sample(Struct, frozen=True, order=True, gc=False):
@@ -62,12 +69,51 @@ class Point(NamedTuple):
         return Point(-lightness / len(samples), ahead / len(samples), seconds / work)
 
 
+class Pauses:
+    """The silences of streams that had begun. One that is cut off never shows how long it was."""
+
+    def __init__(self) -> None:
+        self.streams = 0
+        self._longest: deque[tuple[int, float]] = deque()  # By stream, each shorter than the last.
+        self._cuts: deque[int] = deque(maxlen=_OFTEN[0])
+        self._trial: Ticket | None = None
+        self._trial_ends = -inf
+
+    def ended(self, ticket: Ticket, seconds: float) -> None:
+        while self._longest and self._longest[-1][1] <= seconds:
+            self._longest.pop()
+        self._longest.append((self.streams, seconds))
+        if ticket is self._trial:
+            self._trial, self._trial_ends = None, -inf
+            self._cuts.clear()
+
+    def cut(self, ticket: Ticket) -> None:
+        self._cuts.append(self.streams)
+        if ticket is self._trial:  # So they are real, and it takes as many again to doubt that.
+            self._trial, self._trial_ends = None, -inf
+            self._cuts.clear()
+
+    def longest(self) -> float:
+        while self._longest and self._longest[0][0] < self.streams - _STREAMS:
+            self._longest.popleft()
+        return max(NOTICED, self._longest[0][1] if self._longest else 0.0)
+
+    def is_tried(self, ticket: Ticket, seconds: float, now: float) -> bool:
+        """Whether this stream is the one to wait for, for that much longer."""
+        many, among = _OFTEN
+        is_often = len(self._cuts) == many and self.streams - self._cuts[0] < among
+        if is_often and now >= self._trial_ends:
+            self._trial, self._trial_ends = ticket, now + seconds
+        return ticket is self._trial
+
+
 class Latency:
     def __init__(self) -> None:
         self.typical = 0.0  # The seconds of a whole answer; 0 until there has been one.
         self.answered_at = -inf
         self.latest: Sample | None = None
         self.lightest: list[Sample] = []
+        self.pauses = Pauses()
         self._answers = 0
         self._seconds = self._work = self._first_token = 0.0  # Of the latest few.
         self._waits: dict[Hashable, deque[float]] = {}
@@ -91,6 +137,7 @@ class Latency:
         self._silent, self._stall, self.answered_at = 0, None, now
         payload = ticket.payload
         if payload.is_stream:
+            self.pauses.streams += 1
             self._first_token += (seconds - self._first_token) * (
                 _QUICK if self._first_token else 1
             )
@@ -140,6 +187,34 @@ class Latency:
         own = self._waits.get(ticket.payload.kind)
         usual = max(map(_beyond, [own] if own else self._waits.values()), default=unknown)
         return max(_SHORTEST, usual) + ticket.demand.prompt_tokens / _PROMPT_SPEED
+
+    def longest_pause(
+        self,
+        ticket: Ticket,
+        silence: float,
+        beside: Iterable[Ticket] | None,
+        stalls: int,
+        now: float,
+    ) -> float:
+        """The silence after which a stream in the middle of its text has stalled.
+
+        A server of one's own has the calls that are open `beside` it. `stalls` are its call's.
+        """
+        longest = 2 * self.pauses.longest()
+        if beside is not None:  # It may be put back in the queue, or wait while prompts are read.
+            unread = sum(each.demand.prompt_tokens for each in beside if not each.has_content)
+            longest = max(longest, self.longest_wait(ticket)) + unread / _PROMPT_SPEED
+        is_due = silence >= longest - 0.001
+        if stalls > 1 or (is_due and self.pauses.is_tried(ticket, _TRIAL * longest, now)):
+            return _TRIAL * longest
+        return longest
+
+    def longest_work(self, ticket: Ticket, pace: float) -> float:
+        """The same where its model may be writing unseen, at that many seconds for each token."""
+        limit, extent = ticket.demand.output_limit, ticket.payload.extent
+        if not limit or (extent and extent.units):  # A hosted tool takes what time it likes.
+            return inf
+        return max(2 * self.pauses.longest(), self.longest_wait(ticket)) + 2 * limit * pace
 
     def is_hung(self, ticket: Ticket, silence: float, now: float, rival: float = inf) -> bool:
         """Whether it has been silent for longer than that, while nobody else was answered.

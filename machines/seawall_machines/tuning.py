@@ -55,4 +55,5 @@ class Tuning(Struct, frozen=True, kw_only=True):
     outage_hedges: bool = True
     probe_hedges: bool = True
     stalls: bool = True
+    stream_stalls: bool = True  # after the first content
     replica_speed: bool = True

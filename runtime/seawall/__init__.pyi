@@ -100,6 +100,7 @@ from .providers.apis.conversation import (
     ChatRequest as ChatRequest,
     Citation as Citation,
     Delta as Delta,
+    Join as Join,
     Prompt as Prompt,
     Reply as Reply,
     ToolCall as ToolCall,

@@ -12,7 +12,7 @@ class CallState(StrEnum):
     TRYING = auto()  # only now may it start another attempt
     ANSWERED = auto()  # an attempt has won, and any others are being cancelled
     STOPPED = auto()  # it will fail, once its attempts have been cancelled
-    STREAMING = auto()  # its caller is reading the answer, so a failure is final
+    STREAMING = auto()  # its caller is reading the answer
     ENDED = auto()
 
 
@@ -32,6 +32,7 @@ CALL_MOVES: Moves[CallState] = (
     ("stop", _C.STOPPED, _C.STOPPED),
     ("stop", _C.ANSWERED, _C.ANSWERED),
     ("stream", _C.ANSWERED, _C.STREAMING),
+    ("break", _C.STREAMING, _C.TRYING),
     *(("end", state, _C.ENDED) for state in (_C.TRYING, _C.ANSWERED, _C.STOPPED, _C.STREAMING)),
 )
 LEASE_MOVES: Moves[LeaseState] = (

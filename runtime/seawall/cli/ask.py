@@ -65,6 +65,9 @@ async def ask(
             else:
                 async with runtime.stream(messages, **options) as stream:
                     async for delta in stream:
+                        if delta.is_restart:
+                            last = _show("\n")
+                            tell("the stream broke, so the answer starts again")
                         last = _show(delta.text) or last
                 reply = stream.reply
         finally:
@@ -103,5 +106,7 @@ def _remark(reply: Reply, model: str) -> None:
         for attempt in reply.attempts:
             if attempt.outcome != "success":
                 tell(f"  {safe_line(attempt)}")
+    if reply.joins:
+        tell("the stream broke part way, and was continued")
     if reply.finish_reason != "stop":
         tell(f"the answer ended early: {safe_line(reply.finish_reason)}")

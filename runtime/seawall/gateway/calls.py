@@ -11,7 +11,7 @@ import msgspec
 
 from seawall_machines.failures.errors import AgentError, ValidationError
 
-from ..core.calls.runtime import Runtime
+from ..core.calls.runtime import Runtime, on_break_of
 from ..core.calls.stream import Stream
 from ..providers.apis import embeddings
 from ..providers.apis.api import Api
@@ -118,11 +118,11 @@ async def respond(
     chat = ChatRequest(body, route, forwarded, every_event=streaming, is_marked=is_marked)
     if streaming:
         stream = runtime.stream(chat, **options)
-        events = EventStream(stream, route, body)
+        events = EventStream(stream, route, body, on_break_of(runtime, options) == "restart")
         await events.start(runtime, begin_after)
         if not events.is_open:  # it is not yet known who will answer
             return Response(200, {"content-type": "text/event-stream"}, events)
-        return _success("text/event-stream", stream, events)
+        return _success("text/event-stream", events.source, events)
     reply = await runtime.generate(chat, **options)
     is_own = reply.dialect == route
     content = reply.body if is_own else APIS[route].writer(reply.model, body).whole(reply)

@@ -138,6 +138,7 @@ class Client(Generic[T]):
                 raise await self._refusal(prepared, turn)
             reader = Reader(turn, self._wire)
             await reader.read()
+            reader.sample = reader.pending[-1].data if reader.pending else b""
         except BaseException:
             await response.aclose()
             raise

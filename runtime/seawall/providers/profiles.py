@@ -7,7 +7,7 @@ import httpx
 from msgspec import Struct
 from msgspec.structs import replace
 
-from seawall_machines.config import Dialect, EndpointConfig
+from seawall_machines.config import Dialect, EndpointConfig, PrefillName
 from seawall_machines.failures.billing import CHARACTERS_A_TOKEN
 
 
@@ -25,6 +25,8 @@ class Profile(Struct, frozen=True, kw_only=True):
     thinks_in_tags: bool = False  # a chat answer may open with its reasoning, in <think> tags
     embedding_format: str = "base64"  # the `encoding_format` of its packed vectors
     caches_when_asked: Sequence[str] = ()  # the models that take `cache_control` in its own API
+    prefill: PrefillName | None = None  # how it goes on with an answer that has begun
+    prefill_path: str = ""  # where it does so, if not at the usual one
     # What it refuses whatever the model, by the names in `FIXES`. The rest is learned.
     fixes: Sequence[str] = ()
     # The same for limits that its own API's callers know of, and so only translated requests break.
@@ -91,6 +93,8 @@ PROFILES = [
         hosts=("api.deepseek.com",),
         output_limit_field="max_tokens",
         fixes=("system_role", "placeholder_reasoning", "schema_in_prompt"),
+        prefill="prefix",
+        prefill_path="/beta/chat/completions",
         name="deepseek",
         base_url="https://api.deepseek.com/v1",
     ),
@@ -98,6 +102,7 @@ PROFILES = [
         hosts=("*.mistral.ai",),
         output_limit_field="max_tokens",
         fixes=("system_role", "nine_character_ids", "turn_after_tool", "random_seed"),
+        prefill="prefix",
         name="mistral",
         base_url="https://api.mistral.ai/v1",
     ),
@@ -146,10 +151,17 @@ PROFILES = [
         is_self_hosted=True,
     ),
     # The usual ports of these two say nothing of who listens there.
-    Profile(hosts=(), name="vllm", base_url="http://localhost:8000/v1", is_self_hosted=True),
+    Profile(
+        hosts=(),
+        prefill="continue_final_message",
+        name="vllm",
+        base_url="http://localhost:8000/v1",
+        is_self_hosted=True,
+    ),
     Profile(
         hosts=(),
         fixes=("only_the_named_tool",),  # it takes a named `tool_choice` for "auto"
+        prefill="continue_final_message",
         name="llamacpp",
         base_url="http://localhost:8080/v1",
         key_variables=("LLAMA_API_KEY",),

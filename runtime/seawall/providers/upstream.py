@@ -37,6 +37,7 @@ class Upstream:
         self._known = [LearnedFix(FIXES[name]) for name in profile.fixes]
         self._after_translation = [LearnedFix(FIXES[name]) for name in profile.translation_fixes]
         self._learned = LearnedFixes()
+        self.streams_calls = False  # it has been seen to send a tool call as it was written
 
     @cached_property
     def embedder(self) -> Embedder:

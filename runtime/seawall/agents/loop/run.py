@@ -12,7 +12,7 @@ from seawall_machines.failures.errors import AgentError, ClosedError
 from seawall_machines.records import Usage
 
 from ...core.calls.hooks import OverflowEvent
-from ...core.calls.runtime import Runtime
+from ...core.calls.runtime import Runtime, on_break_of
 from ...core.calls.scope import call_scope
 from ...journal.steps import Turn, keep, keep_paid, recall, recall_paid, refusal_of
 from ...providers.apis.codec import encode
@@ -213,14 +213,22 @@ class Run:
         async with self._send(self._runtime.stream) as stream:
             announce(stream.model)
             try:
+                model = stream.model
                 async for delta in stream:
+                    if delta.is_restart:
+                        listener(TurnStarted(number))
+                        model = ""
                     say(delta.reasoning, delta.text)
+                if stream.reply.model != model:
+                    announce(stream.reply.model)
                 return stream.reply
             except ClosedError:
                 raise
             except AgentError:
                 self._check_limits(number)
-        # A stream cannot be retried once it has content. A plain call has every retry and fallback.
+                if on_break_of(self._runtime, self._keywords) == "raise":
+                    raise
+        # Nothing of the turn has been acted on, and a plain call has every retry and fallback.
         listener(TurnStarted(number))
         reply = await self._send(self._runtime.generate)
         announce(reply.model)

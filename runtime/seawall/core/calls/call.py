@@ -96,7 +96,7 @@ class Call(Generic[T]):
 
     async def run(self) -> tuple[Lease, T]:
         try:
-            await self._loop(is_first=True)
+            await self._loop(is_first=self.recovery is None)  # a broken stream runs again
             while self._loops:
                 self._loop_ended = anyio.Event()
                 await self._loop_ended.wait()

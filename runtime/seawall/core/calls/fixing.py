@@ -33,9 +33,11 @@ class Fixable(Call[T]):
         is_server_error = error.subtype == "server_error"
         if is_server_error and may_be_billed(error, seconds, False, lease.is_accepted):
             return False  # what may have been paid for is never sent again for free
+        return self.fixes_at(lease.actor.state).take(error, prepared)
+
+    def fixes_at(self, endpoint: EndpointState) -> CallFixes:
         self._fixes = self._fixes or {}
-        fixes = self._fixes.setdefault(lease.actor.state, CallFixes())
-        return fixes.take(error, prepared)
+        return self._fixes.setdefault(endpoint, CallFixes())
 
     def accepted(self, lease: Lease, prepared: Prepared) -> None:
         if self._fixes and (fixes := self._fixes.get(lease.actor.state)):

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_type_hints
 
 from msgspec.structs import replace
 
+from seawall_machines.config import OnBreak
 from seawall_machines.failures.errors import ValidationError
 
 from ...providers.apis.conversation import ChatRequest, Prompt
@@ -66,6 +67,7 @@ def open_keywords(
     tags: Mapping[str, Any] | None = None,
     fallbacks: Iterable[str] | None = None,
     tenant: str | None = None,
+    on_break: OnBreak | None = None,
     hooks: Hooks | None = None,
     **params: Any,
 ) -> None:

@@ -14,7 +14,7 @@ import anyio.lowlevel
 import httpx
 from msgspec.structs import replace
 
-from seawall_machines.config import Config
+from seawall_machines.config import Config, OnBreak
 from seawall_machines.failures.errors import ClosedError, ValidationError
 from seawall_machines.fallback import ClosedList
 from seawall_machines.records import Usage
@@ -45,7 +45,8 @@ from ..config.prices import library
 from ..telemetry.events import Listener
 from ..telemetry.recorder import TraceRecorder
 from ..telemetry.statistics import EndpointStatistics, TenantStatistics, statistics_of
-from .chat import Generation, Opening
+from .breaks import Resumable
+from .chat import Generation
 from .embedding import Batcher
 from .errand import within_limits
 from .hooks import Hooks, check_hooks
@@ -122,9 +123,9 @@ class Runtime:
         options = pop_options(keywords)
         request = chat_request(prompt, keywords)
 
-        def opening() -> Opening:
+        def opening() -> Resumable:
             size, limit = estimate_tokens(request), output_limit(request)
-            return Opening(self._ledger("stream", options, size, limit), request)
+            return Resumable(self._ledger("stream", options, size, limit), request)
 
         stream = Stream(opening)
         return recorder.stream(asked, stream) if recorder else stream
@@ -311,6 +312,13 @@ def actors_of(runtime: Runtime, model: str) -> list[EndpointActor]:
     """For a request to a provider that is no call, and so waits in no queue."""
     directory = runtime._supervisor.directory
     return [directory.actors[each.name] for each in directory.replicas.get(model, ())]
+
+
+def on_break_of(runtime: Runtime, options: Mapping[str, Any]) -> OnBreak | None:
+    """What a stream with these options would do, if it were opened here."""
+    scope, policies = current_scope.get(), runtime._supervisor.directory.policies
+    name = options.get("request_class") or (scope.request_class if scope else "foreground")
+    return options.get("on_break") or (policies[name].on_break if name in policies else None)
 
 
 def accounts_of(runtime: Runtime) -> frozenset[str]:

@@ -6,9 +6,9 @@ None, and returns the value to keep.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any, TypedDict, get_args
 
-from seawall_machines.config import LONGEST_TENANT
+from seawall_machines.config import LONGEST_TENANT, OnBreak
 from seawall_machines.failures.errors import ValidationError
 
 
@@ -62,6 +62,12 @@ def _tenant(name: str, value: object) -> str:
     return tenant
 
 
+def _on_break(name: str, value: object) -> object:
+    if value in get_args(OnBreak):
+        return value
+    raise ValidationError(f'{name} must be "continue", "restart" or "raise"')
+
+
 class DataOptions(TypedDict, total=False):
     """All but `hooks`, whose type is defined above this, as a `Recovery` must know these names."""
 
@@ -72,6 +78,7 @@ class DataOptions(TypedDict, total=False):
     tags: Annotated[Mapping[str, Any] | None, _mapping]
     fallbacks: Annotated[Iterable[str] | None, _model_names]
     tenant: Annotated[str | None, _tenant]
+    on_break: Annotated[OnBreak | None, _on_break]
 
 
 CALL_KEYWORDS = frozenset((*DataOptions.__annotations__, "hooks"))

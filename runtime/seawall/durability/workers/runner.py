@@ -164,6 +164,8 @@ class Runner:
         feed.add({"type": "turn_started", "turn": 0})  # an earlier run's text no longer counts
         async with self._runtime.stream(prompt, **options) as stream:
             async for delta in stream:
+                if delta.is_restart:
+                    feed.add({"type": "turn_started", "turn": 0})
                 feed.stream("reasoning", delta.reasoning)
                 feed.stream("text", delta.text)
         return stream.reply

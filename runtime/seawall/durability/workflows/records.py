@@ -92,7 +92,8 @@ class Streamed(Struct, frozen=True):
     @classmethod
     def of(cls, source: Any, deltas: list[Delta], reply: Reply | None) -> Self:
         packed = zlib.compress(msgspec.msgpack.encode(deltas), zlib.Z_BEST_SPEED)
-        text = "" if reply else "".join(delta.text for delta in deltas)
+        start = max((at for at, delta in enumerate(deltas) if delta.is_restart), default=0)
+        text = "" if reply else "".join(delta.text for delta in deltas[start:])
         return cls(source.endpoint, source.model, source.dialect, packed, reply, text)
 
     def deltas(self) -> list[Delta]:

@@ -187,10 +187,11 @@ def _parts(
             for number, chunk in enumerate(step.chunks):
                 yield range(max(number - 1, 0), number)
                 yield writer.chunk(chunk)
+            calls = writer.tool_calls() if step.tool_calls or not then else b""  # it ends the text
             if isinstance(then, Fail):
-                yield writer.tool_calls() + dialect.error_event(then)
+                yield calls + dialect.error_event(then)
             else:
-                yield writer.tool_calls() + (b"" if then else writer.ending())
+                yield calls + (b"" if then else writer.ending())
         else:
             yield range(len(step.chunks) - 1)
             yield 200, {**_JSON, **step.headers}

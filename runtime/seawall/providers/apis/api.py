@@ -63,6 +63,10 @@ class Api(Wire, frozen=True, kw_only=True):
     writer: Callable[[str, Json], Writer]  # takes the name of the model that answered
     relay: Callable[[Delta, Json], bytes]  # frames an event that came in this same API
     end_marker: bytes = b""  # follows the last relayed event
+    # The writer of the rest, where relayed text broke off. It is also given the first and the
+    # latest bytes sent. Events that would close that text are held until something follows them.
+    take_over: Callable[[str, Json, bytes, bytes], Writer] | None = None
+    closing_events: tuple[str, ...] = ()
     error_body: Callable[[Json], Json]  # wraps an error's `message`, `type`, `code` and so on
     # Its clients know an overflow only by one of these. The first is added if a message has none.
     overflow_words: tuple[str, ...] = ()

@@ -55,6 +55,12 @@ def decode(data: bytes) -> Any:
         return json.loads(text, strict=False, parse_constant=lambda _: None)
 
 
+def objects_in(events: bytes) -> list[Json]:
+    """The data of events that Seawall itself has framed."""
+    data = (event.partition(b"data: ")[2] for event in events.split(b"\n\n"))
+    return [decode(each.replace(b"\ndata: ", b"\n")) for each in data if each.startswith(b"{")]
+
+
 class _Typed(msgspec.Struct, gc=False):
     type: Any = None
 

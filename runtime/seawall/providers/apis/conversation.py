@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from seawall_machines.config import Dialect
 from seawall_machines.failures.errors import AgentError, Attempt, ValidationError, error_for
@@ -56,13 +57,24 @@ class ToolCallDelta(Struct, frozen=True, gc=False):
     arguments: str = ""
 
 
-class Delta(Struct, frozen=True, gc=False):
+class Delta(Struct, frozen=True, gc=False, omit_defaults=True):
     """One piece of a streamed answer."""
 
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: tuple[ToolCallDelta, ...] = ()
-    data: bytes = b""  # the event's data, as the provider sent it
+    # As in `Reply`, the fields with factories are always written.
+    text: str = field(default_factory=str)
+    reasoning: str = field(default_factory=str)
+    tool_calls: tuple[ToolCallDelta, ...] = field(default_factory=lambda: ())
+    data: bytes = field(default_factory=bytes)  # the event's data, as the provider sent it
+    is_restart: bool = False  # the stream broke: discard all that came before this piece
+    is_join: bool = False  # the stream broke, and another attempt goes on from this piece
+
+
+class Join(Struct, frozen=True, gc=False):
+    """A place where a stream broke, and another attempt went on with its text."""
+
+    at: int  # the characters of the reply's text that came before
+    output_tokens: int  # and the tokens, by estimate
+    is_exact: bool  # the model went on with its own turn, and was not asked to in words
 
 
 class Citation(Struct, frozen=True, gc=False):
@@ -97,6 +109,7 @@ class Reply(Struct, omit_defaults=True):
     citations: tuple[Citation, ...] = ()
     images: tuple[str, ...] = ()  # that the model made, as data URLs
     unread: tuple[str, ...] = ()  # the kinds of content that no field here holds, such as "audio"
+    joins: tuple[Join, ...] = ()  # where its stream broke, and was continued
 
     @property
     def cost(self) -> float | None:
@@ -111,7 +124,13 @@ class Reply(Struct, omit_defaults=True):
 
 def own_usage(reply: Reply) -> Usage:
     """Leaves out failed attempts, as a client takes usage for the size of its conversation."""
-    return next((each.usage for each in reply.attempts if each.outcome == "success"), reply.usage)
+    usage = next((each.usage for each in reply.attempts if each.outcome == "success"), reply.usage)
+    if not reply.joins:
+        return usage
+    earlier = reply.joins[-1].output_tokens  # which the last part read as a prompt
+    cached = usage.cached_tokens + usage.cache_write_tokens
+    prompt = max(usage.input_tokens - earlier, cached, 1)
+    return replace(usage, input_tokens=prompt, output_tokens=usage.output_tokens + earlier)
 
 
 def unwritable(*kinds: str) -> AgentError:

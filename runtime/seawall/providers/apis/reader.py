@@ -3,7 +3,6 @@
 Nothing here is an async generator, because any task may read or close a stream.
 """
 
-import re
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
@@ -18,7 +17,7 @@ from seawall_machines.records import Usage
 from ..http.post import Response
 from ..http.sse import EventReader
 from .conversation import Delta, Reply
-from .turn import Turn
+from .turn import Turn, is_ping
 from .wire import Framing, Wire
 
 MAX_STREAM_BYTES = 256 * 2**20
@@ -30,7 +29,6 @@ _USAGE_WAIT = 5.0  # after the finish reason
 _REUSE_WAIT = 0.25  # after the end marker, for the end of the body, which frees the connection
 
 _FIRST_PING = 1.0  # seconds; some providers ping as soon as they begin, which is no long wait
-_is_ping = re.compile(rb'^:|"ping"|"keepalive"', re.MULTILINE).search
 
 # Told of a provider's pings before the first content, when nobody can read the stream yet.
 on_ping: ContextVar[Callable[[], None] | None] = ContextVar("on_ping", default=None)
@@ -88,37 +86,38 @@ class Reader:
         self.dialect = turn.source.dialect
         self.mark_events = turn.mark_events
         self.interrupt = turn.response.interrupter()
-        self._turn, self._wire = turn, wire
+        self.turn, self._wire = turn, wire
         self._body = Body(turn, MAX_STREAM_BYTES)
         self._events = _own_framing(turn.response, wire) if wire.framings else None
         self._began = anyio.current_time() if turn.every_event else 0.0
         self._error: AgentError | None = None
         self._whole = b""  # the body, where the server sent plain JSON
         self._chunk = self._event = b""  # the latest, and the last event in it
+        self.sample = b""  # an early event, which may show whose server this is
         self._done = self._is_closed = False
 
     @property
     def outputs(self) -> int:
-        return self._turn.outputs
+        return self.turn.outputs
 
     @property
     def text(self) -> str:
-        return "".join(self._turn.text)
+        return "".join(self.turn.text)
 
     @property
     def usage(self) -> Usage:
-        return self._turn.usage_so_far()
+        return self.turn.usage_so_far()
 
     @property
     def is_finished(self) -> bool:
-        return self._turn.finished
+        return self.turn.finished
 
     def reply(self) -> Reply:
-        return self._turn.reply(self._whole)
+        return self.turn.reply(self._whole)
 
     async def aclose(self) -> None:
         self._is_closed = True
-        await self._turn.response.aclose()
+        await self.turn.response.aclose()
 
     async def read(self) -> bool:
         """Wait for more model output. False means that the answer is whole, and closed.
@@ -127,7 +126,7 @@ class Reader:
         """
         if self._done:
             return False
-        turn = self._turn
+        turn = self.turn
         before = turn.outputs
         try:
             if self._error:
@@ -159,14 +158,14 @@ class Reader:
 
     async def read_usage(self) -> None:
         """Read on to the usage of an answer that has finished, and that its caller is leaving."""
-        turn = self._turn
+        turn = self.turn
         if turn.finished and not (turn.ended or turn.is_counted or self._error):
             with suppress(AgentError):
                 await self._receive_trailer()
 
     def _has_news(self) -> bool:
         """Whether a chunk that held no output is for the caller to hear of now."""
-        if self._turn.outputs:
+        if self.turn.outputs:
             if not self.pending and self._was_pinged():
                 self.pending.append(Delta())
             return bool(self.pending)
@@ -176,10 +175,10 @@ class Reader:
         return False
 
     def _was_pinged(self) -> bool:
-        return bool(_is_ping(self._chunk) or _is_ping(self._event))
+        return bool(is_ping(self._chunk) or is_ping(self._event))
 
     async def _receive(self) -> None:
-        turn = self._turn
+        turn = self.turn
         chunk = await self._body.read()
         if self._events is None:
             # Content types are not to be trusted, so the first byte tells JSON from events.
@@ -202,7 +201,7 @@ class Reader:
         self._chunk, self._event = chunk, data
 
     def _end(self, unterminated: Iterable[bytes]) -> None:
-        turn = self._turn
+        turn = self.turn
         for data in unterminated:
             with suppress(AgentError) if turn.finished else nullcontext():  # only usage is lost
                 turn.take_event(data)
@@ -215,7 +214,7 @@ class Reader:
 
         It has been billed in full too, so a caller that is cancelled first waits for its usage.
         """
-        turn = self._turn
+        turn = self.turn
         before = turn.outputs
         with anyio.move_on_after(_USAGE_WAIT) as scope, suppress(httpx.TransportError):
             while turn.outputs == before and not turn.ended:

@@ -42,6 +42,7 @@ _FINISH_REASONS = {
 }
 _NO_USAGE = Usage()
 _MOST_UNREAD = 10
+is_ping = re.compile(rb'^:|"ping"|"keepalive"', re.MULTILINE).search
 _OPENING_LOW_SURROGATE = re.compile('(?<=")(?=[\udc00-\udfff])')
 _CLOSING_HIGH_SURROGATE = re.compile('[\ud800-\udbff](?=")')
 
@@ -80,6 +81,7 @@ class Turn(Struct, eq=False):
     images: tuple[str, ...] = ()
     unread: tuple[str, ...] = ()
     has_extras: bool = False  # there is something for `read_extras`
+    _text_left_at: int = 0  # how many pieces of text came before the latest other event
     _mark: Callable[[bytes], bytes] | None = None
     _half: str = ""  # the first half of a surrogate pair that was split between two events
 
@@ -96,6 +98,15 @@ class Turn(Struct, eq=False):
     def state(self) -> dict[str, Any]:
         """What this provider wants back with the turn, and no other may see."""
         return {}
+
+    def has_only_text(self) -> bool:
+        """Whether all so far is one run of text, after any reasoning that is not signed."""
+        return not (self.calls or self.unread or self.images or self.citations or self.has_extras)
+
+    @property
+    def is_in_text(self) -> bool:
+        """Whether the latest event, pings aside, was a piece of text."""
+        return self._text_left_at < len(self.text) and not self.calls
 
     def read_extras(self, text: str) -> None:
         """Note the citations and unread content that could not be told before the end."""
@@ -155,10 +166,13 @@ class Turn(Struct, eq=False):
             self.reasoning.append(delta.reasoning)
         if delta.text:
             self.text.append(delta.text)
-        elif not (delta.reasoning or delta.tool_calls or (other_output and self.every_event)):
-            if self.every_event:
-                self.deltas.append(delta)
-            return
+        else:
+            if self.text and self._text_left_at < len(self.text) and not is_ping(delta.data):
+                self._text_left_at = len(self.text)
+            if not (delta.reasoning or delta.tool_calls or (other_output and self.every_event)):
+                if self.every_event:
+                    self.deltas.append(delta)
+                return
         self.outputs += 1
         self.deltas.append(delta)
 

@@ -21,6 +21,7 @@ CHAT = Api(
     affinity=AccountAffinity(holder_of, issued, may_issue, asked_by="audio"),
     writer=ChatWriter,
     relay=relay,
+    take_over=ChatWriter.taking_over,
     end_marker=DONE,
     error_body=lambda error: {"error": error},
 )

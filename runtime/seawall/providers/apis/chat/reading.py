@@ -322,6 +322,9 @@ class ChatTurn(Turn):
         is_alike = bool(piece.function and piece.function.name == call.name)
         return not (self._has_ids and is_alike and call.is_repeated_by(arguments))
 
+    def has_only_text(self) -> bool:
+        return super().has_only_text() and not (self._refused or self.state())
+
     def state(self) -> dict[str, Any]:
         signed: Json = {}
         if self._details and any(map(details.is_private, self._details)):

@@ -2,11 +2,11 @@
 
 import time
 import uuid
-from typing import Any
+from typing import Any, Self
 
 from ...http.sse import event
 from ..citations import as_annotation
-from ..codec import Json, decode, encode
+from ..codec import Json, decode, encode, objects_in
 from ..conversation import STATE, Delta, Reply, ToolCallDelta, own_usage, unwritable
 
 DONE = event(b"[DONE]")
@@ -39,6 +39,14 @@ class ChatWriter:
         self._wants_old_call = bool(request.get("functions")) and not self._tools
         self._custom_calls: set[int] = set()
         self._role = {"role": "assistant"}  # only the first chunk names the role
+
+    @classmethod
+    def taking_over(cls, model: str, request: Json, first: bytes, latest: bytes) -> Self:
+        writer = cls(model, request)
+        for chunk in objects_in(first):
+            writer._head |= {name: chunk[name] for name in writer._head if chunk.get(name)}
+        writer._role = {}
+        return writer
 
     def whole(self, reply: Reply) -> bytes:
         reasoning = {"reasoning_content": reply.reasoning} if reply.reasoning else {}

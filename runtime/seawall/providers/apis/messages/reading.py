@@ -183,6 +183,10 @@ class MessagesTurn(Turn):
                 usage = self._stated | news
             self._stated, self.usage = usage, read_usage(usage)
 
+    def has_only_text(self) -> bool:
+        blocks = [(index, block.opening.get("type")) for index, block in self._blocks.items()]
+        return super().has_only_text() and blocks == [(0, "text")]
+
     def state(self) -> dict[str, Any]:
         # Other servers send thinking with no signature, which Anthropic would refuse next turn.
         kept = [

@@ -1,7 +1,7 @@
 """Writing an answer for a caller who speaks Anthropic's messages API."""
 
 import uuid
-from typing import Any
+from typing import Any, Self
 
 from seawall_machines.failures.errors import ModelError
 from seawall_machines.records import Usage
@@ -40,6 +40,12 @@ class MessagesWriter:
         opening: Json = {"content": [], "stop_reason": None, "usage": _usage(Usage())}
         self._unsent = _event("message_start", message=self._head | opening)
         self._has_text = False
+
+    @classmethod
+    def taking_over(cls, model: str, request: Json, first: bytes, latest: bytes) -> Self:
+        writer = cls(model, request)
+        writer._unsent, writer._has_text = b"", True
+        return writer
 
     def whole(self, reply: Reply) -> bytes:
         _check(reply)

@@ -24,6 +24,12 @@ RESPONSES = Api(
     may_act=may_act,
     writer=ResponsesWriter,
     relay=relay,
+    take_over=ResponsesWriter.taking_over,
+    closing_events=(
+        "response.output_text.done",
+        "response.content_part.done",
+        "response.output_item.done",
+    ),
     ping=KEEPALIVE,
     error_body=lambda error: {"error": error},
     error_event=error_event,

@@ -59,6 +59,7 @@ class ResponsesTurn(Turn):
     _streamed: set[Any] = set()
     _calls: dict[Any, Call] = {}
     _refused: bool = False
+    _has_more: bool = False  # than one run of text
     _was_created: bool = False
     _has_scaffolding: bool = False  # the stream has the events and indexes that the SDKs insist on
     _length: int = 0  # of the text in the items that are done
@@ -85,6 +86,8 @@ class ResponsesTurn(Turn):
             return self._extend(kind, event, data)
         if event.error or kind == "error":
             raise self.reported(data)
+        is_other = event.item is not None and event.item.get("type") != "message"
+        self._has_more |= is_other or (bool(self.text) and kind.endswith(".added"))
         if kind in _ENDS and event.response:
             self._finish(event.response, kind.removeprefix("response."), data)
             self.ended = True
@@ -236,6 +239,10 @@ class ResponsesTurn(Turn):
                 if each.get("type") != "message"
             ]
             self.usage = read_usage(response.usage, response.service_tier, items)
+
+    def has_only_text(self) -> bool:
+        is_one_run = len(self._streamed) == 1 and not (self._has_more or self.reasoning)
+        return super().has_only_text() and is_one_run and not self._refused
 
     def state(self) -> Json:
         output = self._output

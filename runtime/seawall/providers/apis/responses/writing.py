@@ -4,15 +4,15 @@ import os
 import re
 import time
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Struct
 
 from ...http.sse import event
 from ..citations import as_annotation
-from ..codec import Json, encode, type_of
+from ..codec import Json, encode, objects_in, type_of
 from ..conversation import STATE, Citation, Delta, Reply, own_usage, unwritable
-from ..marks import NOWHERE, mark
+from ..marks import NOWHERE, mark, unmarked
 from ..state import seal
 from .tools import Declared, all_tools, custom_input, declared
 
@@ -55,6 +55,20 @@ class ResponsesWriter:
         self._events: list[bytes] = []
         self._count = 0  # of the events so far
         self._items: dict[str | int, _Item] = {}  # "reasoning", "message", or a call's index
+
+    @classmethod
+    def taking_over(cls, model: str, request: Json, first: bytes, latest: bytes) -> Self:
+        writer = cls(model, request)
+        for each in objects_in(first):
+            if isinstance(response := each.get("response"), dict):
+                writer._head |= response
+            elif isinstance(item := each.get("item"), dict):
+                writer._items["message"] = _Item(0, str(item.get("id")))
+        if request.get("store") is not False:  # what the provider has under that id is not whole
+            writer._head["id"] = mark(unmarked(str(writer._head["id"])), NOWHERE)
+        writer._head["store"] = False
+        writer._count = max(map(int, _SEQUENCE_NUMBER.findall(latest)), default=0) + 1
+        return writer
 
     @cached_property
     def _tools(self) -> dict[str, Declared]:
