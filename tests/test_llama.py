@@ -96,6 +96,27 @@ async def both_ways(runtime, prompt, model="a"):
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
+async def test_a_replica_goes_on_with_the_stream_of_a_killed_server(large, dialect):
+    options = {"model": "a", "max_tokens": 80, "temperature": 0}
+    with closing(Server(1024)) as first:
+        endpoints = {
+            "first": first.endpoint(dialect) | {"model": "a", "weight": 1e9},
+            "second": large.endpoint(dialect) | {"model": "a"},
+        }
+        async with seawall.open_runtime({"endpoints": endpoints}) as runtime:
+            async with runtime.stream("Tell a long story.", **options) as stream:
+                texts = [(await anext(stream)).text for _ in range(5)]
+                first.close()
+                texts += [delta.text async for delta in stream]
+            whole = await runtime.generate("Tell a long story.", **options)
+    reply = stream.reply
+    (join,) = reply.joins
+    assert (stream.endpoint, reply.endpoint, join.is_exact) == ("first", "second", True)
+    assert reply.text == "".join(texts) and reply.usage.output_tokens <= 80
+    assert len(reply.text) > join.at + 20 and whole.text.startswith(reply.text[: join.at + 20])
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
 async def test_plain_and_streamed_answers_agree(small, dialect):
     async with seawall.open_runtime({"endpoints": {"a": small.endpoint(dialect)}}) as runtime:
         # A fresh prompt rounds differently from a cached one, which can change the answer.

@@ -15,6 +15,7 @@ Positive = Annotated[int, Meta(gt=0)]
 Dollars = Annotated[float, Meta(ge=0, le=1e12)]
 OnBreak = Literal["continue", "restart", "raise"]  # after a stream's first content
 PrefillName = Literal["last_turn", "continue_final_message", "prefix", "none"]
+ATTEMPT_TIMEOUT = 3600.0  # any other also replaces what is learned of a stream's pauses
 LONGEST_TENANT = 256  # characters of a name
 
 
@@ -103,8 +104,7 @@ class EndpointConfig(Limits, frozen=True, kw_only=True):
     params: dict[str, Any] = {}  # set on every request, over the caller's
     drop_params: list[str] = []
     max_tokens_param: Literal["max_tokens", "max_completion_tokens"] | None = None
-    attempt_timeout: Seconds = 3600.0
-    stall_timeout: Seconds | None = None  # of a stream that has begun; by default it is learned
+    attempt_timeout: Seconds = ATTEMPT_TIMEOUT
     prefill: PrefillName | None = None  # how it goes on with a broken answer; by default, its usual
     weight: Annotated[float, Meta(gt=0, le=1e9)] = 1.0
     max_queue: Count = 100_000  # waiting calls of each priority

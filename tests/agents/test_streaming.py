@@ -67,6 +67,28 @@ async def test_a_turn_that_breaks_starts_again_and_repeats_no_tool(virtual_time)
     assert (result.text, result.turns) == ("whole", 2)
 
 
+@pytest.mark.parametrize(
+    ("on_break", "after"),
+    [
+        ("continue", [TextDelta("lf")]),
+        ("restart", [TurnStarted(1), TextDelta("l"), TextDelta("f")]),
+    ],
+)
+async def test_a_turn_that_stalls_follows_on_break(virtual_time, on_break, after):
+    rest = Answer(["l", "f"] if on_break == "restart" else "lf")
+    async with scripted(Answer("ha", then=Hang()), rest, tools=[double]) as (agent, _):
+        with anyio.fail_after(30):
+            events, result = await events_of(agent, on_break=on_break)
+    assert events == [TurnStarted(1), TextDelta("ha"), *after]
+    assert result.text == ("lf" if on_break == "restart" else "half")
+
+
+async def test_a_broken_turn_can_be_told_to_raise(virtual_time):
+    async with scripted(Answer("ha", then=Fail(500))) as (agent, _):
+        with pytest.raises(seawall.ModelError):
+            await events_of(agent, on_break="raise")
+
+
 async def test_leaving_during_a_turn_ends_its_request(virtual_time):
     async with scripted(Answer(["a"], then=Hang())) as (agent, provider):
         async with agent.stream("go") as run:

@@ -227,7 +227,8 @@ async def test_a_stream_cut_short_raises_after_its_text(dialect, sdk):
     seen = []
     async with simulated(Provider(Answer(["Half"], then="close")), dialect) as runtime:
         with pytest.raises(SDKS[sdk].APIError, match="ended before"):
-            async for event in await create(client(sdk, runtime), stream=True):
+            raising = client(sdk, runtime, {"on_break": "raise"})
+            async for event in await create(raising, stream=True):
                 seen.append(event)
     assert "Half" in repr(seen)
 

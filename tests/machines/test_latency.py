@@ -96,3 +96,43 @@ def test_many_silent_calls_are_a_stall_until_the_endpoint_says_anything():
 def test_other_silences_are_no_stall(waits, times):
     send(latency := after(*waits), *times)
     assert latency.stalled_since(20) == inf
+
+
+def streaming(count=1):
+    return after(*[0.5] * count, is_stream=True), call(request(is_stream=True))
+
+
+def test_a_pause_that_ended_is_allowed_twice_over_until_it_is_forgotten():
+    latency, ticket = streaming()
+    assert latency.longest_pause(ticket, 10, None, 0, 0) == 20
+    latency.pauses.ended(ticket, 18)
+    latency.pauses.ended(ticket, 12)
+    assert latency.longest_pause(ticket, 10, None, 0, 0) == 36
+    for _ in range(300):
+        latency.began(ticket, 0.5, 0)
+    assert latency.longest_pause(ticket, 10, None, 0, 0) == 20
+
+
+def test_a_server_of_ones_own_may_requeue_a_stream_or_stop_for_prompts():
+    latency, ticket = after(30, is_stream=True), call(request(is_stream=True))
+    assert latency.longest_pause(ticket, 10, None, 0, 0) == 20
+    assert latency.longest_pause(ticket, 10, [], 0, 0) == 60
+    assert latency.longest_pause(ticket, 10, [call(size=100_000)], 0, 0) == 110
+
+
+@pytest.mark.parametrize(("between", "longest"), [(2, 160), (30, 20)])
+def test_where_many_streams_stall_one_is_waited_for(between, longest):
+    latency, ticket = streaming()
+    for _ in range(5):
+        latency.pauses.streams += between
+        latency.pauses.cut(call())
+    assert latency.longest_pause(ticket, 20, None, 0, 0) == longest
+    assert latency.longest_pause(call(), 20, None, 0, 0) == 20
+    latency.pauses.cut(ticket)
+    assert latency.longest_pause(call(), 20, None, 0, 1000) == 20
+
+
+def test_unseen_work_may_take_all_the_output_that_is_allowed():
+    latency, ticket = streaming()
+    assert latency.longest_work(call(ticket.payload, most=1000), 0.05) == 120
+    assert latency.longest_work(ticket, 0.05) == inf

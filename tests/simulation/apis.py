@@ -69,7 +69,19 @@ def body_of(call, limit):
 
 
 def prompt_of(body):
-    (message,) = body.get("messages") or body["input"]
+    return _text_of(turns_of(body)[0])
+
+
+def turns_of(body):
+    return body.get("messages") or body["input"]
+
+
+def said_in(body):
+    """The text that a request for the rest of an answer goes on from."""
+    return "".join(_text_of(turn) for turn in turns_of(body) if turn["role"] == "assistant")
+
+
+def _text_of(message):
     content = message["content"]
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
 

@@ -9,7 +9,16 @@ from math import inf
 from msgspec.structs import replace
 
 import seawall
-from tests.simulation.apis import LIMITS, PARAMETERS, REFUSALS, SAMPLING, is_refused, prompt_of
+from tests.simulation.apis import (
+    LIMITS,
+    PARAMETERS,
+    REFUSALS,
+    SAMPLING,
+    is_refused,
+    prompt_of,
+    said_in,
+    turns_of,
+)
 from tests.simulation.history import Planted
 from tests.simulation.world import CALM_DELAY, CHUNKS, USAGE
 
@@ -86,6 +95,10 @@ def attempt_bounds(history):
                 for each in tries
                 if each.error and not each.is_billed
             )
+            # A first break uses no retry where the call has asked to get past one.
+            is_asked = call.options.get("on_break") in ("continue", "restart")
+            is_stream = call.kind not in ("plain", "operation")
+            free += is_asked and is_stream and any(each.error and each.is_billed for each in tries)
             if config.retry_policy.context_overflow:
                 free += min(3, sum(subtype == "context_length" for _, subtype in failed))
             for hook, mends in (
@@ -320,12 +333,26 @@ def requests_are_whole(history):
         body, call = request.body, request.call
         known = {"model", "messages", "input", "stream", "stream_options", *call.extras}
         known |= {"metadata", "store", "user", "safety_identifier"}  # which translation may add
+        known |= {"continue_final_message", "add_generation_prompt"} if said_in(body) else set()
         limits = [name for name in LIMITS[request.api] if name in body]
         if prompt_of(body) != call.prompt or len(limits) != 1 or body.keys() - known - {*limits}:
             yield f"call {call.number} reached {request.host} in {request.api} as {body}"
         for name in ("previous_response_id", "tools", "mcp_servers"):
             if name in call.extras and (name not in body or request.api != call.api):
                 yield f"call {call.number} reached {request.host} without its {name}"
+
+
+def continuations(history):
+    """Only the text so far is gone on from, with less room, and only as `on_break` allows."""
+    for request in _sent(history):
+        body, call, on_break = request.body, request.call, request.call.options.get("on_break")
+        if len(turns_of(body)) == 1:
+            continue
+        is_prefill = turns_of(body)[-1]["role"] == "assistant"
+        is_allowed = on_break == "continue" or (on_break is None and is_prefill)
+        limit = min(body[name] for name in LIMITS[request.api] if name in body)
+        if not (is_allowed and "".join(CHUNKS).startswith(said_in(body))) or limit >= call.limit:
+            yield f"call {call.number}, with {on_break=}, went on at {request.host} as {body}"
 
 
 def stored_state(history):
@@ -390,7 +417,8 @@ def fixes_stay_with_their_host(history):
             changed = {*(PARAMETERS if is_as_written else SAMPLING)} & call.extras.keys() - {*body}
             if is_as_written and "max_tokens" not in body:
                 changed.add("max_tokens")
-            if request.api != _usual_api(history, request):
+            is_moved = request.api == "openai" and turns_of(body)[-1]["role"] == "assistant"
+            if request.api != _usual_api(history, request) and not is_moved:
                 changed.add("openai" if request.api == "responses" else "responses")
             asked = {
                 each.api if _found_no_path(each) else each.refused
@@ -466,6 +494,7 @@ CHECKS = (
     budgets,
     shared_limits,
     requests_are_whole,
+    continuations,
     stored_state,
     sent_once,
     refusals_are_fixed,

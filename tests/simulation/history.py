@@ -35,6 +35,7 @@ class Call:
     is_http: bool = False  # it is made as an SDK would make it, and reads the bytes
     extras: dict = field(default_factory=dict)  # its body, besides the prompt and the output limit
     holder: str | None = None  # the host that has the response which it continues
+    limit: int = 0  # of its output
     usage: object = None  # of its reply
     returned: float = inf
     result: object = None  # the answer's text, or an exception

@@ -26,6 +26,7 @@ from tests.simulation.world import CHUNKS, CLASSES, DELAYS, MAX_TOKENS, TENANTS,
 KINDS = ("plain", "plain", "plain", "operation", "read", "slow", "left", "forgotten", "closed")
 TURNS = ("admit", "enqueue", "withdraw", "content", "settle", "claim", "begin")
 TIMEOUTS = (0.5, 1, 3, 8, 30)
+ON_BREAK = (None, "continue", "restart", None, "continue", "raise")
 BURST = 3
 _FOREVER = 200_000  # many attempts in turn, each of which hangs for an hour
 _LONGEST_BLOCK = 601  # a spent quota
@@ -173,6 +174,7 @@ class Story:
             },
         )
         call.is_poisoned = is_poisoned
+        call.options["on_break"] = ON_BREAK[(self.seed // 7 + call.number) % len(ON_BREAK)]
         if self.world.tenants:
             call.options["tenant"] = rng.choice(TENANTS)
         if rng.random() < 0.8:
@@ -201,7 +203,7 @@ class Story:
             options["fallbacks"] = rng.choice((None, None, None, [rng.choice(models)]))
         current_call.set(call)
         is_small = call.is_calm or call.is_poisoned
-        limit = MAX_TOKENS[0] if is_small else rng.choice(MAX_TOKENS)
+        limit = call.limit = MAX_TOKENS[0] if is_small else rng.choice(MAX_TOKENS)
         prompt, size = call.prompt, {"max_tokens": limit}
         if self.world.is_mixed and not is_small and call.kind != "operation":
             self.vary(call)
@@ -307,11 +309,12 @@ class Story:
                             pass
                 return None
             async for delta in stream:
-                text += delta.text
+                text = delta.text if delta.is_restart else text + delta.text
                 if kind == "left":
                     return None
                 if kind == "slow":
                     await anyio.sleep(self.rng.choice(DELAYS))
+        assert text == stream.reply.text == stream.reply.message["content"]
         return text
 
     async def close_later(self, stream):

@@ -17,6 +17,7 @@ from seawall.core.calls.ledger import Ledger
 from seawall.providers.apis.responses.writing import ResponsesWriter
 from seawall.providers.auth.credentials import Credentials
 from seawall.providers.chat import ChatClient
+from seawall.providers.continuation import asking, joining
 from seawall.providers.fixes import learned
 from seawall.providers.upstream import Upstream
 from seawall_machines.admission.endpoint import EndpointState
@@ -32,7 +33,7 @@ from seawall_machines.outcome import Ending
 from seawall_machines.routing import refusals
 from seawall_machines.routing.plan import Plan
 from seawall_machines.ticket import Demand
-from tests.simulation.apis import PATHS
+from tests.simulation.apis import PATHS, turns_of
 from tests.simulation.checks import MAX_RESENDS
 from tests.simulation.run import report, simulate
 from tests.simulation.story import Story
@@ -43,6 +44,11 @@ from tests.simulation.story import Story
 def test_seeds(first):
     faults = list(filter(None, map(report, range(first, first + 50))))
     assert not faults, "\n".join(faults)
+
+
+def _went_on(call, role):
+    turns = turns_of(call.requests[-1].body) if call.requests and call.requests[-1].body else ()
+    return isinstance(call.result, str) and len(turns) > 1 and turns[-1]["role"] == role
 
 
 def situations(history):
@@ -68,6 +74,8 @@ def situations(history):
             "a fixed call is hedged": fixed and any(a.ended > b.at for a, b in pairwise(requests)),
             "a fixed call spans a reload": fixed
             and any(call.began < when < call.returned for when in reloads),
+            "a stream is continued exactly": _went_on(call, "assistant"),
+            "a stream is continued in words": _went_on(call, "user"),
             "a budget refuses": isinstance(call.result, BudgetError),
         }
         yield from (name for name, is_so in facts.items() if is_so)
@@ -89,6 +97,8 @@ def test_the_rarer_situations_come_about():
         "a fixed call is hedged",
         "a fixed call spans a reload",
         "a budget refuses",
+        "a stream is continued exactly",
+        "a stream is continued in words",
     }
     for seed in range(300):
         missing -= set(situations(simulate(seed)[0]))
@@ -169,6 +179,8 @@ BREAKAGES = {
     ),
     "pass on another's error": (refusals, "_told", lambda _, cause, *rest: cause, "isolation"),
     "count no failure as billed": (ledger, "may_be_billed", lambda *_: False, "billing"),
+    "keep what a join repeats": (joining, "_repeated", lambda *_: 0, "endings"),
+    "lower no limit at a join": (asking, "_lower", lambda *_: False, "continuations"),
     "leak a lease": (EndpointState, "settle", leak_a_lease, "balance"),
     "skip max_concurrency": (Declared, "change", skip("max_concurrency"), "declared_limits"),
     "skip the request limit": (Declared, "change", skip("requests_per_minute"), "declared_limits"),

@@ -4,10 +4,19 @@ import os
 from itertools import count
 
 import anyio
+from msgspec.structs import replace
 
 import seawall
 from seawall.lab import Answer, Fail, Hang, Provider, Raw, Reset
-from tests.simulation.apis import API_AT, REFUSALS, is_refused, some_quirks
+from tests.simulation.apis import (
+    API_AT,
+    LIMITS,
+    REFUSALS,
+    is_refused,
+    said_in,
+    some_quirks,
+    turns_of,
+)
 from tests.simulation.history import Request, current_call
 
 # Round times, so that things often happen in the same instant.
@@ -95,9 +104,21 @@ class Host(Provider):
         if isinstance(step, Fail):
             named = (name for name, (_, words) in REFUSALS.items() if words in step.message)
             request.refused = next(named, None)
+        if isinstance(step, Answer) and len(turns_of(received.body)) > 1:
+            step = self.rest_of(step, request)
         is_answer = isinstance(step, Answer) and bool(step.chunks)
         request.is_billed = is_answer or step is BILLED_THROTTLE
         return step
+
+    def rest_of(self, answer, request):
+        """It goes on from a prefill. Asked in words, it says everything again."""
+        body, chunks = request.body, answer.chunks
+        is_open = request.api == "anthropic" or body.get("continue_final_message")
+        if is_open and turns_of(body)[-1]["role"] == "assistant":
+            chunks = list("".join(chunks)[len(said_in(body)) :].partition("t"))
+        limit = min(body[name] for name in LIMITS[request.api] if name in body)
+        usage = replace(USAGE, output_tokens=min(USAGE.output_tokens, limit))
+        return replace(answer, text=[*filter(None, chunks)], usage=usage)
 
     def refusal(self, request):
         for name in self.quirks:
@@ -210,6 +231,8 @@ class World:
             "dialect": dialect or self.rng.choice(("openai", "openai", "anthropic")),
             "api_key_env": f"KEY_{host.name.upper()}",
         }
+        if len(self.hosts) % 2 and self.endpoints[name]["dialect"] == "openai":
+            self.endpoints[name]["prefill"] = "continue_final_message"
         if self.tenants:
             self.endpoints[name] |= some(self.rng, {"limit_group": ("org",)}, 0.6)
             self.endpoints[name]["price"] = self.rng.choice(PRICES)

@@ -19,6 +19,7 @@ from .apis.registry import APIS
 from .apis.turn import Source, Turn
 from .apis.wire import Wire
 from .clouds.routes import Route
+from .continuation.reconnecting import Reconnecting
 from .draft import Check
 from .http.post import Post, Response, Send
 from .profiles import profile_for
@@ -58,6 +59,7 @@ class Prepared(Struct):
     dropped: tuple[str, ...] = ()
     checks: Sequence[Check] = ()
     refusal: bytes = b""  # the body of an error response, which may name a fix
+    may_reconnect: bool = False  # its provider keeps the stream
 
 
 class Client(Generic[T]):
@@ -130,17 +132,20 @@ class Client(Generic[T]):
 
     async def open(self, prepared: Prepared, on_response: OnResponse, every_event: bool) -> Reader:
         """Returns at the first model output, or at the proper end of an answer that has none."""
-        response = await self._send(prepared.post)
+        response, turn = await self._send(prepared.post), None
         try:
             turn = self._turn(prepared, response, every_event)
             on_response(response)
             if not response.is_success:
                 raise await self._refusal(prepared, turn)
-            reader = Reader(turn, self._wire)
+            if prepared.may_reconnect:
+                reader: Reader = Reconnecting(turn, self._wire, prepared.post, self._send)
+            else:
+                reader = Reader(turn, self._wire)
             await reader.read()
             reader.sample = reader.pending[-1].data if reader.pending else b""
         except BaseException:
-            await response.aclose()
+            await (turn.response if turn else response).aclose()
             raise
         return reader
 

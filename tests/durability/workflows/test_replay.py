@@ -15,7 +15,7 @@ import seawall
 from seawall import receive, step
 from seawall.lab import Answer, Fail
 from tests.durability.workers.support import tool_turns, until
-from tests.durability.workflows.support import bench, effects
+from tests.durability.workflows.support import bench, effects, trial
 
 
 @dataclass
@@ -370,3 +370,17 @@ async def test_a_hosts_task_factory_is_kept_and_moves_no_step(path):
         await b.queue.send("j", 1)
         assert await b.text() == "[1,2]"
     assert done == ["a", "b"]
+
+
+@pytest.mark.parametrize(("on_break", "shown"), [("continue", "a+b 1"), ("restart", "a!b 0")])
+async def test_a_stream_that_broke_replays_as_it_was_read(on_break, shown):
+    answers = iter([Answer("a", then="close"), Answer("b")])
+
+    async def flow(job):
+        async with run.runtime.stream("Hi", on_break=on_break) as stream:
+            seen = ["+" * d.is_join + "!" * d.is_restart + d.text async for d in stream]
+        await receive()
+        return f"{''.join(seen)} {len(stream.reply.joins)}"
+
+    async with trial(flow, lambda _: next(answers)) as run:
+        assert await run.reply("on") == shown

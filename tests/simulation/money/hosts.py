@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import dataclass
 from math import inf
+from random import Random
 
 import anyio
 import httpx
@@ -55,6 +56,8 @@ class Hosts(httpx.AsyncBaseTransport):
         self.finishes = {host: rng.random() < 0.4 for host in prices}
         self.failing = rng.choice((0, 0, 0.2))  # the share of the paying tenants' requests
         self.works = []
+        self.breaks = Random(hash(rng.getstate()[1]))
+        self.breaking = self.breaks.choice((0, 0.1, 0.4))  # the share of streams
 
     async def handle_async_request(self, request):
         rng, host, text = self.rng, request.url.host, request.content.decode()
@@ -72,6 +75,9 @@ class Hosts(httpx.AsyncBaseTransport):
             work, way
         )
         if body.get("stream"):
+            if tenant != "bystander" and self.breaks.random() < self.breaking:
+                said = next(at for at, each in enumerate(events) if "Hello" in str(each))
+                events = [*events[: said + 1], self.breaks.choice((0.01, 1.0, 3600.0))]
             return httpx.Response(200, stream=_Stream(events, work))
         try:
             await anyio.sleep(work.seconds)

@@ -114,6 +114,8 @@ class Story:
                 }
             },
         }
+        on_break = (None, "continue", "restart")[seed % 3]
+        self.config["retry_policy"]["request_classes"]["foreground"]["on_break"] = on_break
         for name in PAYERS:
             self.config["tenants"][name] |= {"budget": self.budget()}
             if rng.random() < 0.3:

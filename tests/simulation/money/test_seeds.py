@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from seawall.core.calls import chat
+from seawall.core.calls import payload
 from seawall.providers.apis import usage
 from seawall_machines.money import budget
 from seawall_machines.money.budget import BudgetState
@@ -44,7 +44,7 @@ BREAKAGES = {
     "ignore a stated cost": (usage, "_stated_cost", lambda *_: None, "books"),
     "restore nothing": (budget, "to_restore", lambda *_: 0.0, "books"),
     "forfeit nothing": (BudgetState, "ask", forfeit_nothing, "books"),
-    "reserve for no file": (chat, "extent_of", see_no_file, "bound"),
+    "reserve for no file": (payload, "extent_of", see_no_file, "bound"),
     "mark no estimate": (Meter, "estimated", mark_nothing, "exactness"),
 }
 

@@ -21,7 +21,7 @@ from ...providers.client import Prepared
 from ...providers.continuation.asking import is_free_text, lower_limit, rest_of
 from ...providers.continuation.joining import Parts, Repeats
 from ...providers.continuation.prefills import PREFILL, TO_CHAT, Prefill, prefill_of, prefill_shown
-from ...providers.draft import CHAT
+from ...providers.draft import CHAT, RESPONSES
 from ...providers.fixes.learned import LearnedFix
 from ...providers.http.post import Post
 from ...providers.profiles import profile_for
@@ -59,8 +59,10 @@ class Resumable(Opening):
             return False
         if asked.every_event and not APIS[asked.dialect].take_over:
             return False
-        shown = prefill_shown(turn.response, [reader.sample])
-        self._likely = self._prefills.setdefault(endpoint, prefill_of(endpoint.config, shown))
+        if asked.dialect == RESPONSES and asked.body.get("store"):
+            return False  # its caller may go on from the id, which names only a part
+        shown = self._likely = prefill_shown(turn.response, [reader.sample])
+        self._prefills.setdefault(endpoint, prefill_of(endpoint.config, shown))
         if self.on_break == "continue":
             return True
         replicas = self.ledger.plan.routes.replicas.get(endpoint.config.model, ())
@@ -72,11 +74,17 @@ class Resumable(Opening):
     def go_on(self, lease: Lease, reader: Reader) -> Parts:
         """Make the call ready to run again."""
         plan, endpoint = self.ledger.plan, lease.actor.state
+        if (
+            self.parts is None and self.on_break
+        ):  # whoever asks for it gets it, even with no retries
+            plan.progress[endpoint.config.model].failures -= 1
+        plan.running.remove(endpoint)
+        for outrun in plan.running:
+            plan.progress[outrun.config.model].failures += 1
         parts = self.parts = self.parts or Parts()
         parts.end(reader)
         self.state, self.answer, self._loops = CALL[self.state, "break"], None, 1
-        plan.running[:] = [endpoint]  # and none that it outran
-        plan.repeatable = {}
+        plan.running[:], plan.repeatable = [endpoint], {}
         if self.on_break == "restart":
             parts.restart()
             return parts
@@ -131,6 +139,8 @@ class Resumable(Opening):
         return prepared
 
     def _open(self, lease: Lease, prepared: Prepared) -> Awaitable[Reader]:
+        if self.request.body.get("background"):
+            prepared.may_reconnect = self.on_break != "raise"
         opening = super()._open(lease, prepared)
         if self.parts and _has_prefill(lease) and not prefill_of(lease.actor.state.config):
             return self._verified(lease, opening)

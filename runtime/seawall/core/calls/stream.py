@@ -7,7 +7,7 @@ from functools import partial
 from math import inf
 from typing import Self
 
-from seawall_machines.config import Dialect
+from seawall_machines.config import ATTEMPT_TIMEOUT, Dialect
 from seawall_machines.failures.errors import (
     AgentError,
     Attempt,
@@ -296,9 +296,8 @@ class _Flow:
     def _patience(self, lease: Lease, silence: float, now: float) -> float:
         """The silence after which the stream has stalled."""
         endpoint = lease.actor.state
-        if (declared := endpoint.config.stall_timeout) is not None:
-            return declared
-        if silence < NOTICED - EPSILON or not endpoint.tuning.stream_stalls:
+        is_learned = endpoint.config.attempt_timeout == ATTEMPT_TIMEOUT
+        if silence < NOTICED - EPSILON or not (is_learned and endpoint.tuning.stream_stalls):
             return inf
         call, turn, streams_calls = (
             self._call,

@@ -108,6 +108,10 @@ class Turn(Struct, eq=False):
         """Whether the latest event, pings aside, was a piece of text."""
         return self._text_left_at < len(self.text) and not self.calls
 
+    def resumes_at(self) -> tuple[str, dict[str, str]] | None:
+        """The id and the query by which a provider that keeps the stream would send the rest."""
+        return None
+
     def read_extras(self, text: str) -> None:
         """Note the citations and unread content that could not be told before the end."""
 

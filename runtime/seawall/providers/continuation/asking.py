@@ -28,7 +28,7 @@ _FREE = SWITCHES | {
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "repeat_penalty"),
     *("repeat_last_n", "typical_p", "verbosity", "priority", "provider", "safe_prompt"),
     *("tools", "functions", "parallel_tool_calls", "include", "truncation", "context_management"),
-    *("store", "metadata", "client_metadata", "user", "safety_identifier", "previous_response_id"),
+    *("store", "metadata", "client_metadata", "user", "safety_identifier"),
     *("cache_control", "cache_prompt", "cache_salt", "id_slot", "keep_alive"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     *("service_tier", "speed", "inference_geo", "anthropic_version", "anthropic_beta"),

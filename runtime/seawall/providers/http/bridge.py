@@ -14,7 +14,7 @@ from .post import CONNECT_TIMEOUT, Post, Response
 async def post_with(transport: httpx.AsyncBaseTransport, post: Post) -> Response:
     timeout = {"connect": CONNECT_TIMEOUT, "read": None, "write": None, "pool": None}
     request = httpx.Request(
-        "POST",
+        post.method,
         post.url,
         headers=post.headers,
         content=post.content,

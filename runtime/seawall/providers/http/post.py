@@ -32,9 +32,10 @@ class Post(Struct, frozen=True, gc=False):
     origin: Origin
     head: bytes  # as it is sent, up to the Content-Length
     content: bytes = b""
+    method: str = "POST"  # but for the GET that reconnects to a stream
 
     @classmethod
-    def to(cls, url: httpx.URL, headers: Mapping[str, str]) -> Self:
+    def to(cls, url: httpx.URL, headers: Mapping[str, str], method: str = "POST") -> Self:
         checked = {"host": url.netloc.decode()}
         for name, value in headers.items():
             if not is_header_name(name):
@@ -45,11 +46,13 @@ class Post(Struct, frozen=True, gc=False):
         for framing in ("content-length", "transfer-encoding"):
             checked.pop(framing, None)
         lines = "\r\n".join(map(": ".join, checked.items())).encode()
-        head = b"POST %b HTTP/1.1\r\n%b\r\n" % (url.raw_path, lines)
-        return cls(url, checked, origin_of(url), head)
+        head = b"%b %b HTTP/1.1\r\n%b\r\n" % (method.encode(), url.raw_path, lines)
+        return cls(url, checked, origin_of(url), head, b"", method)
 
     def with_headers(self, headers: Mapping[str, str]) -> Self:
-        return replace(self.to(self.url, {**self.headers, **headers}), content=self.content)
+        return replace(
+            self.to(self.url, {**self.headers, **headers}, self.method), content=self.content
+        )
 
 
 class Response(Struct, eq=False, kw_only=True):

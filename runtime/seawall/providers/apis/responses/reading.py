@@ -34,6 +34,8 @@ class _Event(Struct, gc=False):
     usage: Any = None
     service_tier: Any = None
     error: Any = None
+    id: Any = None
+    sequence_number: Any = None
 
 
 _NO_DETAILS = _Details()
@@ -48,6 +50,7 @@ _STEPS = (
 )
 _PARTS = (None, "output_text", "text", "refusal")
 _LIMIT = b'"max_output_tokens":'
+_PLAIN_ID = re.compile(r"[\w-]{1,512}", re.ASCII).fullmatch
 _DIGITS = re.compile(rb"\d{1,18}")
 
 
@@ -59,6 +62,8 @@ class ResponsesTurn(Turn):
     _streamed: set[Any] = set()
     _calls: dict[Any, Call] = {}
     _refused: bool = False
+    _id: Any = None
+    _number: Any = None  # of the latest event
     _has_more: bool = False  # than one run of text
     _was_created: bool = False
     _has_scaffolding: bool = False  # the stream has the events and indexes that the SDKs insist on
@@ -81,7 +86,7 @@ class ResponsesTurn(Turn):
         if data.startswith(b"[DONE]"):  # some gateways add chat's end marker
             return
         event: _Event = self.parse(data)
-        kind = event.type or ""
+        kind, self._number = event.type or "", event.sequence_number or self._number
         if kind.endswith(".delta") and isinstance(event.delta, str):
             return self._extend(kind, event, data)
         if event.error or kind == "error":
@@ -100,7 +105,8 @@ class ResponsesTurn(Turn):
                 return self._emit("", "", (self._start(event.output_index, event.item),), data)
         elif kind == "response.reasoning_summary_part.added" and self.reasoning:
             return self._emit("", "\n\n", (), data)
-        self._was_created |= kind == "response.created"
+        elif kind == "response.created":
+            self._was_created, self._id = True, event.response and event.response.id
         self._emit("", "", (), data, "_call" in kind)  # a hosted tool is at work
 
     def _emit(
@@ -239,6 +245,13 @@ class ResponsesTurn(Turn):
                 if each.get("type") != "message"
             ]
             self.usage = read_usage(response.usage, response.service_tier, items)
+
+    def resumes_at(self) -> tuple[str, dict[str, str]] | None:
+        if self.finished or not (isinstance(self._id, str) and _PLAIN_ID(self._id)):
+            return None
+        if self.outputs and not self._number:  # it would send those again
+            return None
+        return self._id, {"stream": "true", "starting_after": str(self._number or 0)}
 
     def has_only_text(self) -> bool:
         is_one_run = len(self._streamed) == 1 and not (self._has_more or self.reasoning)

@@ -12,7 +12,7 @@ from ...http.sse import event
 from ..citations import as_annotation
 from ..codec import Json, encode, objects_in, type_of
 from ..conversation import STATE, Citation, Delta, Reply, own_usage, unwritable
-from ..marks import NOWHERE, mark, unmarked
+from ..marks import NOWHERE, mark
 from ..state import seal
 from .tools import Declared, all_tools, custom_input, declared
 
@@ -64,9 +64,7 @@ class ResponsesWriter:
                 writer._head |= response
             elif isinstance(item := each.get("item"), dict):
                 writer._items["message"] = _Item(0, str(item.get("id")))
-        if request.get("store") is not False:  # what the provider has under that id is not whole
-            writer._head["id"] = mark(unmarked(str(writer._head["id"])), NOWHERE)
-        writer._head["store"] = False
+        writer._head["store"] = False  # its id must stay, but nobody has the whole under it
         writer._count = max(map(int, _SEQUENCE_NUMBER.findall(latest)), default=0) + 1
         return writer
 
