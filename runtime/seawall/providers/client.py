@@ -19,10 +19,10 @@ from .apis.registry import APIS
 from .apis.turn import Source, Turn
 from .apis.wire import Wire
 from .clouds.routes import Route
-from .continuation.reconnecting import Reconnecting
 from .draft import Check
 from .http.post import Post, Response, Send
 from .profiles import profile_for
+from .reconnecting import Reconnecting
 
 T = TypeVar("T")
 OnResponse = Callable[[Response], object]  # told as soon as the status and headers have come

@@ -90,8 +90,8 @@ class Resumable(Opening):
             return parts
         self.request = rest_of(self._asked, parts.text) or self._asked
         plan.demand = replace(plan.demand, prompt_tokens=estimate_tokens(self.request))
-        tenant, plan.payload = plan.payload.tenant, ChatPayload(self.request, self.ledger, True)
-        plan.payload.tenant = tenant
+        before, plan.payload = plan.payload, ChatPayload(self.request, self.ledger, True)
+        plan.payload.tenant, plan.payload.is_in_session = before.tenant, before.is_in_session
         if self.on_break is None:
             self._model = model = endpoint.config.model
             plan.keep_to(lambda each: each.config.model == model and bool(self._prefill_at(each)))

@@ -57,13 +57,18 @@ class ToolCallDelta(Struct, frozen=True, gc=False):
     arguments: str = ""
 
 
+def no_calls() -> tuple[ToolCallDelta, ...]:
+    """msgspec would leave out a field whose factory is `tuple`."""
+    return ()
+
+
 class Delta(Struct, frozen=True, gc=False, omit_defaults=True):
     """One piece of a streamed answer."""
 
     # As in `Reply`, the fields with factories are always written.
     text: str = field(default_factory=str)
     reasoning: str = field(default_factory=str)
-    tool_calls: tuple[ToolCallDelta, ...] = field(default_factory=lambda: ())
+    tool_calls: tuple[ToolCallDelta, ...] = field(default_factory=no_calls)
     data: bytes = field(default_factory=bytes)  # the event's data, as the provider sent it
     is_restart: bool = False  # the stream broke: discard all that came before this piece
     is_join: bool = False  # the stream broke, and another attempt goes on from this piece

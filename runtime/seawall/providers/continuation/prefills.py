@@ -37,7 +37,9 @@ class Prefill(Struct, frozen=True):
         if draft.dialect == CHAT:
             turns[-1] |= self.turn
             draft.body |= self.body
-        elif isinstance(asking, dict) and "cache_control" in asking:  # or nothing would be read
+        if isinstance(asking, dict) and "cache_control" in asking:  # or nothing would be read
+            if isinstance(text := turns[-1]["content"], str):
+                turns[-1]["content"] = [{"type": "text", "text": text}]
             turns[-1]["content"][-1]["cache_control"] = asking["cache_control"]
         return True
 

@@ -14,7 +14,7 @@ import msgspec
 from seawall_machines.failures.errors import AgentError
 from seawall_machines.jobs.job import Job
 
-from ....providers.apis.conversation import Reply
+from ....providers.apis.conversation import Reply, no_calls
 from . import errors, records, simple, web
 from .names import Classes, Unstorable, class_path
 from .reading import unpack
@@ -281,7 +281,7 @@ class _Digest(_Walk):
                 continue
             node = self.node(each)
             default, factory, _ = declared[name]
-            default = factory() if factory in simple.EMPTY else default
+            default = factory() if factory in (*simple.EMPTY, no_calls) else default
             # A field at its default is left out, so that a deploy may add one.
             if type(each) is not type(default) or not (
                 each is default or _canonical(node) == _canonical(_Digest(_CAREFUL).node(default))

@@ -9,11 +9,11 @@ import httpx
 from seawall_machines.backoff import backoff
 from seawall_machines.failures.errors import AgentError
 
-from ..apis.reader import MAX_STREAM_BYTES, Body, Reader
-from ..apis.turn import Turn
-from ..apis.wire import Wire
-from ..http.post import Post, Send
-from ..http.sse import EventReader
+from .apis.reader import MAX_STREAM_BYTES, Body, Reader
+from .apis.turn import Turn
+from .apis.wire import Wire
+from .http.post import Post, Send
+from .http.sse import EventReader
 
 _MOST_TRIES = 8  # for one stream
 
