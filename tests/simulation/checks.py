@@ -462,6 +462,8 @@ def fixes_are_remembered(history):
                     has_choice = not (later.call.holder or later.call.may_act)
                     if later.refused == "openai":  # any 404 from Responses sends a call back
                         has_choice = not any(map(_found_no_path, later.call.requests))
+                    if turns_of(later.body)[-1]["role"] == "assistant":
+                        has_choice &= later.refused != "openai"  # only chat takes a prefill
                     if has_choice and is_refused(later.refused, later):
                         yield f"{host} had to refuse {later.refused} again at {later.at}"
 

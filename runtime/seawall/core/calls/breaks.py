@@ -29,7 +29,7 @@ from ..actors.lease import Lease
 from .chat import Opening
 from .payload import ChatPayload
 
-_REFUSED = (400, 422)
+_REFUSED = ("invalid_request", "model_not_found")  # the second if it does not serve chat
 
 
 class Resumable(Opening):
@@ -161,7 +161,7 @@ class Resumable(Opening):
         if super().fix(lease, error):
             return True
         # llama.cpp refuses a prefill for a model that thinks, and older ones do so with a 500.
-        is_invalid = error.subtype == "invalid_request" and error.status in _REFUSED
+        is_invalid = error.subtype in _REFUSED and error.status != 200
         if not (_has_prefill(lease) and (is_invalid or PREFILL in error.message)):
             return False
         self._prefills[lease.actor.state] = None
