@@ -67,7 +67,7 @@ class ChatClient(Client[Reply]):
     def _translated(self, body: Json, dialect: Dialect, marks: Marks | None) -> Json:
         body = {name: each for name, each in body.items() if name not in ("model", "stream")}
         try:
-            body = plain(body)
+            body = dict(plain(body))
             if dialect == self.dialect and marks:
                 add_marks(body, marks)
                 return body
