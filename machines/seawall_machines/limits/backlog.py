@@ -17,18 +17,24 @@ from msgspec import Struct
 from ..audience import APART, Audience
 from ..config import FOREGROUND
 from ..failures.errors import Effect
-from ..outcome import ANSWERED, Outcome
+from ..latency import CONGESTED
+from ..outcome import ANSWERED, Ending, Outcome
 from ..prompts.counting import Rule
 from ..ticket import Claim, Ticket
 from .limiter import Limiter, Line, turnover
 
+_ANSWER = 256  # Tokens.
+
 
 class BacklogTuning(Struct, frozen=True):
-    first: float = 2048.0  # Tokens, of uncached prompts and expected answers.
+    first: float = 2048.0  # Tokens, of uncached prompts and their answers.
     fewest: int = 2  # So many calls may always be open.
     alone: float = 5.0  # At this slowdown a server that batches is at 80% of its best speed,
     beside: float = 2.5  # and at this one 60%, which holds while more urgent calls come too,
     lasts: float = 60.0  # and for this long after the last.
+    urgent_share: float = (
+        0.5  # A server that is slowed must answer those in this share of their time.
+    )
     largest_round: int = 32  # A round is half of the open calls, up to this.
     apart: float = 1.5  # Loads must differ by this much for their paces to be compared.
     steepest: float = 4.0  # The idle pace is at most this much faster than the lightest load's.
@@ -40,7 +46,7 @@ class BacklogTuning(Struct, frozen=True):
 
 
 class Round(NamedTuple):
-    load: float  # The mean of the open work as each call began.
+    load: float  # The mean of the open work as each call began and ended.
     pace: float
 
 
@@ -60,10 +66,11 @@ class BacklogWindow(Limiter):
         self._open, self._calls = 0.0, 0
         self._urgent_at = self._quiet_since = -inf
         self._seconds = 0.0  # Of the slowest answer of the last round.
-        self._samples: list[tuple[float, float, float]] = []  # load, seconds and work
+        self._samples: list[tuple[float, float, float, float]] = []  # Loads, seconds and work.
         self._lightest: Round | None = None
-        self._idle = 0.5  # The idle pace as a share of that round's; until it is known, a guess.
+        self._idle = 1 / tuning.steepest  # The idle pace, as a share of that round's.
         self._before_cut: Round | None = None
+        self._strain = 0.0  # The most that an urgent call has used lately of its `urgent_share`.
         self._is_full = False  # Whether the server has ever been found to be.
 
     def wait(self, claim: Claim, now: float) -> float:
@@ -92,6 +99,9 @@ class BacklogWindow(Limiter):
         if outcome.error and outcome.effect is Effect.SLOW_DOWN:
             self.window = inf
         if (receipt := outcome.ticket.receipts.get(self)) is None:
+            if self._calls and outcome.ending in (ANSWERED, Ending.EXPIRED):
+                used = outcome.seconds / outcome.ticket.demand.timeout
+                self._strain = max(self._strain, used / self._tuning.urgent_share)
             return
         size, load = receipt
         self._calls -= 1
@@ -99,11 +109,12 @@ class BacklogWindow(Limiter):
         if outcome.ending is not ANSWERED or outcome.seconds <= 0 or self.window == inf:
             return
         self._quiet_since, tuning = now, self._tuning
-        self._samples.append((load, outcome.seconds, outcome.usage.work))
+        self._samples.append((load, self._open + size, outcome.seconds, outcome.usage.work))
         if len(self._samples) >= max(tuning.fewest, min(tuning.largest_round, self._calls / 2)):
-            loads, seconds, work = zip(*self._samples, strict=True)
+            began, ended, seconds, work = zip(*self._samples, strict=True)
             self._samples, self._seconds = [], max(seconds)
-            self._adjust(Round(sum(loads) / len(loads), sum(seconds) / sum(work)), max(loads), now)
+            load = sum(began + ended) / (2 * len(began))
+            self._adjust(Round(load, sum(seconds) / sum(work)), max(began), now)
 
     def _adjust(self, current: Round, heaviest: float, now: float) -> None:
         tuning, before = self._tuning, self._before_cut
@@ -115,12 +126,16 @@ class BacklogWindow(Limiter):
                 # Less work was no faster, so this is simply how fast the server now is.
                 self._lightest, self._idle, self.window = current, 1.0, before.load
         slowdown = current.pace / self._idle_pace(current)
-        bearable = tuning.beside if now - self._urgent_at < tuning.lasts else tuning.alone
-        if slowdown <= bearable:
-            self.window = max(self.window, heaviest * bearable / slowdown)
+        room = tuning.alone / slowdown
+        if now - self._urgent_at < tuning.lasts:
+            room = min(tuning.beside / slowdown, tuning.apart)
+            if self._strain and slowdown > CONGESTED:
+                room = min(room, 1 / self._strain)
+        self._strain *= 1 - tuning.doubt
+        if room >= 1:
+            self.window = max(self.window, heaviest * room)
         else:
-            target = current.load * bearable / slowdown
-            self.window = min(self.window, sqrt(min(self.window, heaviest) * target))
+            self.window = min(self.window, sqrt(min(self.window, heaviest) * current.load * room))
             self._before_cut, self._is_full = self._before_cut or current, True
 
     def _idle_pace(self, current: Round) -> float:
@@ -128,7 +143,8 @@ class BacklogWindow(Limiter):
         if current.load >= tuning.apart * lightest.load:
             lightest = Round(lightest.load, min(lightest.pace, current.pace))
             slope = (current.pace - lightest.pace) / (current.load - lightest.load)
-            self._idle = max(1 / tuning.steepest, 1 - slope * lightest.load / lightest.pace)
+            idle = max(1 / tuning.steepest, 1 - slope * lightest.load / lightest.pace)
+            self._idle = min(idle, sqrt(idle * self._idle))  # One quick round proves little.
         elif current.load * tuning.apart <= lightest.load:
             self._idle = min(1.0, self._idle * lightest.pace / current.pace)
             lightest = current
@@ -145,4 +161,6 @@ class BacklogWindow(Limiter):
 
 
 def _size(claim: Claim) -> float:
-    return max(1.0, claim.counts[Rule.UNCACHED])
+    """With no learned length of answer, as a window that was earned must keep its meaning."""
+    answer = min(_ANSWER, claim.demand.output_limit or _ANSWER)
+    return max(0.0, claim.counts[Rule.INPUT]) + answer
