@@ -112,7 +112,7 @@ class EndpointConfig(Limits, frozen=True, kw_only=True):
     # Loading turns "PROVIDER/MODEL", or nothing, into the listed price where there is one.
     price: Price | str | None = None
     context_window: Positive | None = None  # it bounds what a budget reserves
-    # A provider's service, which one client's backlog cannot slow. Loading knows the usual hosts.
+    # A provider's service, which one client cannot slow. Loading goes by its host and its price.
     hosted: bool | None = None
     cache_marks: bool | None = None  # Seawall may ask it to cache a prompt; by default, if Claude
 

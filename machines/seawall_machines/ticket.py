@@ -47,6 +47,7 @@ class Prefix(Struct, frozen=True, gc=False):
     tokens: int  # guessed from its characters
     offset: int = 0  # the characters of its messages' text, with one for each image or file
     is_break: bool = True  # it ends with a line or a part, so the prompt can be divided there
+    is_inside: bool = False  # a text
 
 
 class Outline(Struct, frozen=True, gc=False):

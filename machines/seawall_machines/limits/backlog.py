@@ -30,7 +30,7 @@ class BacklogTuning(Struct, frozen=True):
     first: float = 2048.0  # Tokens, of uncached prompts and their answers.
     fewest: int = 2  # So many calls may always be open.
     alone: float = 5.0  # At this slowdown a server that batches is at 80% of its best speed,
-    beside: float = 2.5  # and at this one 60%, which holds while more urgent calls come too,
+    beside: float = 3.0  # and at this one 67%, which holds while more urgent calls come too,
     lasts: float = 60.0  # and for this long after the last.
     urgent_share: float = (
         0.5  # A server that is slowed must answer those in this share of their time.

@@ -19,6 +19,8 @@ HIT = 0.5  # Reading less than this share of what was expected is a miss.
 _QUESTION = 512  # Tokens. So little after a long text may be a question on it.
 _USUAL_PRICE = Price(input=1.0, output=5.0, cached_input=0.1, cache_write=1.25)  # in proportion
 
+Place = tuple[Prefix, Entry]
+
 
 class Saving(Struct, frozen=True, gc=False):
     """What a call would take at an endpoint, as a share of what it would with nothing cached."""
@@ -109,13 +111,13 @@ class Cache:
             return
         read, ticket.expected_read = self.warm(demand, payload, now)
         self._written, self._written_at = self._written_by(now) + demand.prompt_tokens - read, now
-        written = found
         if self._must_ask and not self._is_asked and payload.caching is not Caching.CALLER:
             self.forget(ticket)
-            is_ours = self._may_mark and payload.caching is Caching.SEAWALL
-            written = self._mark(ticket, found, read) if is_ours else []
-        for _, entry in written:
-            self._write(entry, ticket, now)
+            if self._may_mark and payload.caching is Caching.SEAWALL:
+                self._mark(ticket, found, now)
+        else:
+            for _, entry in found:
+                self._write(entry, ticket, now)
 
     def _write(self, entry: Entry, ticket: Ticket, now: float) -> None:
         """Of those that will write it, the first to be sent does."""
@@ -129,35 +131,38 @@ class Cache:
         elif ticket.sent_at <= now:
             copy.used_at = now
 
-    def _mark(
-        self, ticket: Ticket, found: list[tuple[Prefix, Entry]], read: int
-    ) -> list[tuple[Prefix, Entry]]:
+    def _mark(self, ticket: Ticket, found: list[Place], now: float) -> None:
         """Mark what it can read, and what it pays to write. That is four places at most."""
-        pays, outline = self._index.odds.pays, ticket.payload.outline
-        places = [each for each in found if each[0].is_break]
-        chosen = [each for each in places if each[0].tokens == read][:1]
-        for prefix, entry in places:
-            if entry.prompts > 1:
-                is_likely = entry.kind == SHARED and pays(SHARED, self._price)
-                if prefix.tokens > read and (is_likely or entry.prompts > 2):
-                    chosen.append((prefix, entry))
+        pays, outline, read = self._index.odds.pays, ticket.payload.outline, list[Place]()
+        places, breaks = [], frozenset[int]()
+        for prefix, entry in found:
+            copy = entry.copies.get(self._name)
+            if copy and copy.breaks is not None and is_held(copy, ticket.payload, now):
+                read, breaks = [(prefix, entry)], copy.breaks
                 break
+            if prefix.is_break:
+                places.append((prefix, entry))
+        shared = [each for each in places if each[1].prompts > 1][:1]
+        if shared and shared[0][1].prompts == 2:
+            shared *= shared[0][1].kind == SHARED and pays(SHARED, self._price)
+        written = shared
         # Tasks' turns come in step with their answers, but lone questions may all come at once.
         kind = kind_of(outline)
         if pays(kind, self._price, len(self._lone) if kind == LONE else 0):
             # On the way to its end, other places cost nothing: its instructions, and its document.
-            free = [each for each in places if each[0].key == outline.opening]
+            near = found[0][0].tokens - _QUESTION if kind == LONE else inf
+            document = [each for each in places[1:] if each[0].tokens > near][-1:]
+            opening = [each for each in places if each[0].key == outline.opening]
+            written = places[:1] + (shared or document) + opening
             if kind == LONE:
                 self._lone.add(ticket)
-                near = found[0][0].tokens - _QUESTION
-                free += [each for each in places[1:] if each[0].tokens > near][-1:] * (not chosen)
-            chosen += [found[0], *free]
-        for _, entry in chosen:
-            entry.is_divided = True
-        if chosen:
-            breaks = (prefix.offset for prefix, entry in found if entry.is_divided)
-            ticket.marks = Marks(frozenset(each.offset for each, _ in chosen), frozenset(breaks))
-        return chosen
+        breaks |= {prefix.offset for prefix, _ in written if prefix.is_inside}
+        if ends := frozenset(prefix.offset for prefix, _ in read + written):
+            ticket.marks = Marks(ends, breaks)
+        for prefix, entry in read + written:
+            self._write(entry, ticket, now)
+            if (copy := entry.copies[self._name]).writer is ticket:
+                copy.breaks = frozenset(each for each in breaks if each <= prefix.offset)
 
     def began(self, ticket: Ticket, scale: float, now: float) -> None:
         """Its answer has begun, so what it wrote can be read."""

@@ -24,6 +24,7 @@ class Copy(Struct):
     used_at: float
     writer: Ticket | None  # The attempt that will put it there, until its answer begins.
     tokens: float = 0  # As that endpoint counts them.
+    breaks: frozenset[int] | None = None  # If Seawall marked it: where its text was divided.
 
 
 class Entry(Struct):
@@ -32,7 +33,6 @@ class Entry(Struct):
     prompts: int = 0  # That have begun with it.
     readers: float = 0.0  # The recent ones of those,
     counted_at: int = 0  # as of that prompt.
-    is_divided: bool = False  # Some prompt's text has been divided here, to be marked.
     kind: int | None = None  # Of the bet that writing it is.
     is_unread: bool = False  # No prompt has come for it since then.
 

@@ -9,7 +9,7 @@ import httpx
 import msgspec
 from msgspec.structs import replace
 
-from seawall_machines.config import LONGEST_TENANT, Config, EndpointConfig, policies
+from seawall_machines.config import LONGEST_TENANT, Config, EndpointConfig, Price, policies
 from seawall_machines.failures.errors import ValidationError
 
 from ...extras import install_advice
@@ -94,11 +94,13 @@ def _named(name: str, endpoint: EndpointConfig) -> EndpointConfig:
 
 
 def _filled_in(endpoint: EndpointConfig) -> EndpointConfig:
-    if endpoint.hosted is None and (is_hosted(endpoint) or cloud_of(endpoint)):
+    endpoint = with_price(endpoint)
+    is_sold = isinstance(endpoint.price, Price) and endpoint.price.input > 0
+    if endpoint.hosted is None and (is_sold or is_hosted(endpoint) or cloud_of(endpoint)):
         endpoint = replace(endpoint, hosted=True)
     if endpoint.cache_marks is None and needs_cache_marks(endpoint):
         endpoint = replace(endpoint, cache_marks=True)
-    return with_price(endpoint)
+    return endpoint
 
 
 def _faults(config: Config, need_keys: bool) -> Iterator[tuple[str, str]]:

@@ -3,6 +3,7 @@
 Only what the model reads as text counts, so a conversation has the same places in every API.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 from zlib import crc32
@@ -23,7 +24,10 @@ _INSTRUCTORS = ("system", "developer")
 _HOLDERS = ("content", "text", "output", "tool_calls", "function", "arguments", "input")
 _LONG = 2048  # characters, from which a text has places inside it too
 _LAST_PARAGRAPHS = 3  # A question that follows a document is seldom longer.
+_NEAR = 16_384  # characters, within which one of those is looked for
 _LAST_MESSAGES = 3
+_EXACT, _SAMPLED = 65_536, 512  # of more characters than the first, only the second are read
+_BLANK = re.compile(r"\s*\n")
 
 
 def outline_of(request: ChatRequest) -> Outline:
@@ -37,6 +41,7 @@ def outline_of(request: ChatRequest) -> Outline:
     ends = {opening, spoken, *turns[-2:], *range(len(messages) - _LAST_MESSAGES, len(messages) + 1)}
     ends.update(1 << power for power in range(len(messages).bit_length()))
     searched = {1, opening, opening + 1, len(messages)}
+    ends |= searched
 
     tools = encode(tools) if (tools := request.body.get("tools")) else b""
     key, offset, beside = hash(tools), 0, len(tools)
@@ -45,6 +50,12 @@ def outline_of(request: ChatRequest) -> Outline:
     if stored := request.body.get("previous_response_id"):  # the provider has the earlier turns
         key, turns, spoken = hash((key, encode(stored))), [*turns, 0], spoken or len(messages)
     for number, message in enumerate(messages, 1):
+        # Most messages of a long conversation are these, which this spares the rest.
+        if number not in ends and type(message) is dict and len(message) == 2:
+            text = message.get("content")
+            if type(text) is str and 0 < len(text) <= _EXACT:
+                key, offset = hash((key, text)), offset + len(text)
+                continue
         inner: list[Prefix] = []
         for piece in pieces_of(message):
             if isinstance(piece, bytes):
@@ -53,7 +64,8 @@ def outline_of(request: ChatRequest) -> Outline:
             else:
                 if number in searched and len(piece) >= _LONG:
                     inner += _inside(piece, key, offset, beside)
-                key, offset = hash((key, piece)), offset + len(piece)
+                read = piece if len(piece) <= _EXACT else _sample(piece, len(piece), _NEAR)
+                key, offset = hash((key, read)), offset + len(piece)
             if number in searched and piece:
                 inner.append(Prefix(key, (offset + beside) // CHARACTERS_A_TOKEN, offset))
         prefixes += inner if len(inner) < 16 else inner[:8] + inner[-8:]
@@ -107,15 +119,26 @@ def pieces_of(value: Any) -> Iterator[str | bytes]:
 
 def _inside(text: str, before: int, offset: int, beside: int) -> Iterator[Prefix]:
     """After its last paragraphs and line, and after a line at each doubling of its length."""
-    end = len(text.rstrip())
-    cuts = {text.rfind("\n", 0, end) + 1}
+    end = len(text)
+    starts = {text.rfind("\n", max(end - _NEAR, 0), end - 1)}
     for _ in range(_LAST_PARAGRAPHS):
-        end = max(text.rfind("\n\n", 0, end), 0)
-        cuts.add(end + 2)
+        starts.add(end := text.rfind("\n\n", max(end - _NEAR, 0), max(end - 1, 0)))
     for power in range((len(text) // _LONG).bit_length()):
-        cuts.add(text.find("\n", start := _LONG << power, 2 * start) + 1 or start)
+        starts.add(max(start := _LONG << power, text.find("\n", start, start + _LONG)))
+    cuts = {
+        blank.end() if (blank := _BLANK.match(text, start, start + _LONG)) else start
+        for start in starts
+        if start >= _LONG
+    }
     digest = done = 0
-    for cut in sorted(each for each in cuts if _LONG <= each < len(text)):
-        digest, done = crc32(text[done:cut].encode(errors="surrogatepass"), digest), cut
+    for cut in sorted(cuts - {len(text)}):
+        if cut <= _EXACT:
+            digest, done = crc32(text[done:cut].encode(errors="surrogatepass"), digest), cut
+        key = hash((before, cut, digest if cut <= _EXACT else _sample(text, cut, _LONG)))
         tokens = (offset + beside + cut) // CHARACTERS_A_TOKEN
-        yield Prefix(hash((before, cut, digest)), tokens, offset + cut, text[cut - 1] == "\n")
+        yield Prefix(key, tokens, offset + cut, text[cut - 1] == "\n", True)
+
+
+def _sample(text: str, end: int, size: int) -> tuple[int, str, str, str]:
+    """Reading all of a huge text would cost more than sending it. Its ends are what varies."""
+    return end, text[:size], text[: end : end // _SAMPLED], text[end - size : end]
