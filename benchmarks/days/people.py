@@ -81,11 +81,11 @@ def healthy_backlog(like=None, size=2000, prompt=300, slowness=1, slows=1):
 
     def lost(run):
         plain = play(given, run.result.seed, lab.backoff_client).result
-        return (part(run).mean - plain.mean) / plain.mean
+        return part(run).mean - plain.mean
 
     return given, [
         answered(least=1),
-        Figure("answers' time added", lost, "{:.1f}", most=0.1 if like else inf),
+        Figure("added to the mean", lost, "{:.1f} s", most=0.1 if like else inf),
     ]
 
 

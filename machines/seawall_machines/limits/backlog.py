@@ -30,12 +30,13 @@ class BacklogTuning(Struct, frozen=True):
     first: float = 2048.0  # Tokens, of uncached prompts and their answers.
     fewest: int = 2  # So many calls may always be open.
     alone: float = 5.0  # At this slowdown a server that batches is at 80% of its best speed,
-    beside: float = 3.0  # and at this one 67%, which holds while more urgent calls come too,
+    beside: float = 2.5  # and at this one 60%, which holds while more urgent calls come too,
     lasts: float = 60.0  # and for this long after the last.
     urgent_share: float = (
         0.5  # A server that is slowed must answer those in this share of their time.
     )
-    largest_round: int = 32  # A round is half of the open calls, up to this.
+    usual_round: int = 8  # A round is half of the answers so far, up to this,
+    largest_round: int = 32  # or half of the open calls, up to this.
     apart: float = 1.5  # Loads must differ by this much for their paces to be compared.
     steepest: float = 4.0  # The idle pace is at most this much faster than the lightest load's.
     doubt: float = 0.1  # Of the slowdown at the lightest load, in each round that is spent there.
@@ -63,7 +64,7 @@ class BacklogWindow(Limiter):
         self.window = tuning.first
         self._is_limited = is_limited  # A provider that states limits refuses what it cannot take.
         self._tuning = tuning
-        self._open, self._calls = 0.0, 0
+        self._open, self._calls, self._answers = 0.0, 0, 0
         self._urgent_at = self._quiet_since = -inf
         self._seconds = 0.0  # Of the slowest answer of the last round.
         self._samples: list[tuple[float, float, float, float]] = []  # Loads, seconds and work.
@@ -110,7 +111,9 @@ class BacklogWindow(Limiter):
             return
         self._quiet_since, tuning = now, self._tuning
         self._samples.append((load, self._open + size, outcome.seconds, outcome.usage.work))
-        if len(self._samples) >= max(tuning.fewest, min(tuning.largest_round, self._calls / 2)):
+        self._answers += 1
+        size = max(min(tuning.usual_round, self._answers / 2), self._calls / 2, tuning.fewest)
+        if len(self._samples) >= min(size, tuning.largest_round):
             began, ended, seconds, work = zip(*self._samples, strict=True)
             self._samples, self._seconds = [], max(seconds)
             load = sum(began + ended) / (2 * len(began))
@@ -141,8 +144,9 @@ class BacklogWindow(Limiter):
     def _idle_pace(self, current: Round) -> float:
         tuning, lightest = self._tuning, self._lightest or current
         if current.load >= tuning.apart * lightest.load:
-            lightest = Round(lightest.load, min(lightest.pace, current.pace))
-            slope = (current.pace - lightest.pace) / (current.load - lightest.load)
+            if current.pace < lightest.pace:
+                lightest = Round(lightest.load, sqrt(lightest.pace * current.pace))
+            slope = max(0.0, current.pace - lightest.pace) / (current.load - lightest.load)
             idle = max(1 / tuning.steepest, 1 - slope * lightest.load / lightest.pace)
             self._idle = min(idle, sqrt(idle * self._idle))  # One quick round proves little.
         elif current.load * tuning.apart <= lightest.load:
