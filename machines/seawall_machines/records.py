@@ -72,6 +72,7 @@ class Extent(Struct, frozen=True, gc=False):
     models: tuple[str, ...] = ()  # others that it calls on
     service_tier: str = ""
     surcharge: float = 1.0
+    reads_on: bool = False  # the model may read more after its answer has begun
 
     def __add__(self, other: Extent) -> Extent:
         """With more fields in the same request."""
@@ -87,6 +88,7 @@ class Extent(Struct, frozen=True, gc=False):
             self.models + other.models,
             other.service_tier or self.service_tier,
             max(self.surcharge, other.surcharge),
+            self.reads_on or other.reads_on,
         )
 
 

@@ -31,6 +31,7 @@ class Call:
     deadline: float
     is_calm: bool  # begun after the faults stopped
     is_poisoned: bool = False  # it sends the one request that always fails
+    is_cut: bool = False  # its first stream breaks, even at a host that is well
     api: str = "openai"
     is_http: bool = False  # it is made as an SDK would make it, and reads the bytes
     extras: dict = field(default_factory=dict)  # its body, besides the prompt and the output limit

@@ -174,6 +174,7 @@ class Story:
             },
         )
         call.is_poisoned = is_poisoned
+        call.is_cut = not is_poisoned and (self.seed + call.number) % 5 == 0
         call.options["on_break"] = ON_BREAK[(self.seed // 7 + call.number) % len(ON_BREAK)]
         if self.world.tenants:
             call.options["tenant"] = rng.choice(TENANTS)

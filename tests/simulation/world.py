@@ -104,6 +104,9 @@ class Host(Provider):
         if isinstance(step, Fail):
             named = (name for name, (_, words) in REFUSALS.items() if words in step.message)
             request.refused = next(named, None)
+        is_first = received.body.get("stream") and len(request.call.requests) == 1
+        if is_first and request.call.is_cut and isinstance(step, Answer) and not step.then:
+            step = replace(step, text=CHUNKS[:2], then=Reset())
         if isinstance(step, Answer) and len(turns_of(received.body)) > 1:
             step = self.rest_of(step, request)
         is_answer = isinstance(step, Answer) and bool(step.chunks)

@@ -94,6 +94,8 @@ class Meter:
             guess = max(guess, output * self._tuning.margin if seen.estimated else 0)
             output = max(output, min(guess, self._most_output(extent)))
         prompt = seen.input_tokens or self._likely_prompt(habits, extent)
+        if extent.reads_on and fate is Fate.CUT:  # the count at a stream's start leaves that out
+            prompt = max(prompt, self._likely_prompt(habits, extent))
         usage = self._usage(extent, prompt, output, 1)
         if seen.input_tokens:
             cache = {

@@ -70,6 +70,7 @@ def extent_of(body: Mapping[str, Any], output: int | None = None) -> Extent:
         models=tuple(sorted(survey.models)),
         service_tier=tier_of(body.get("speed"), body.get("service_tier")),
         surcharge=surcharge_for(body.get("inference_geo")),
+        reads_on=survey.reads_on,
     )
 
 
@@ -106,7 +107,7 @@ class _Survey:
     def __init__(self) -> None:
         self.texts: list[Any] = []
         self.images = 0
-        self.is_open = False
+        self.is_open = self.reads_on = False
         self.limits: set[int] = set()
         self.units: set[str] = set()
         self.models: set[str] = set()
@@ -193,7 +194,7 @@ class _Survey:
             self.units.add("cache_write_1h")
 
     def _unknown(self, value: Any, depth: int) -> None:
-        self.is_open = True
+        self.is_open = self.reads_on = True
         if type(value) is dict and type(model := value.get("model")) is str:
             self.models.add(model)
         if isinstance(value, dict | list) and depth:
