@@ -37,7 +37,7 @@ MANY = 5  # This many silent calls in a row are a stall.
 
 NOTICED = 10.0  # A stream's shorter pauses are not looked at, so twice this is always allowed.
 _STREAMS = 256  # A pause is remembered for this many streams.
-_OFTEN = 5, 20  # So many stalls in so few streams may be pauses that were never waited out.
+_OFTEN = 8, 32  # So many stalls in so few streams may be pauses that were never waited out.
 _TRIAL = 8  # To find out, one stream at a time is given this many times as long.
 
 

@@ -123,7 +123,7 @@ def test_a_server_of_ones_own_may_requeue_a_stream_or_stop_for_prompts():
 @pytest.mark.parametrize(("between", "longest"), [(2, 160), (30, 20)])
 def test_where_many_streams_stall_one_is_waited_for(between, longest):
     latency, ticket = streaming()
-    for _ in range(5):
+    for _ in range(8):
         latency.pauses.streams += between
         latency.pauses.cut(call())
     assert latency.longest_pause(ticket, 20, None, 0, 0) == longest

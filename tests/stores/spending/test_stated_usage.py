@@ -177,7 +177,7 @@ BEGUN = [
     ],
 )
 async def test_a_streams_early_usage_is_not_its_last_word(virtual_time, dialect, events):
-    async with opened(Host(events), config(dialect=dialect)) as runtime:
+    async with opened(Host(events), config(dialect=dialect, attempt_timeout=60)) as runtime:
         await outcome(read(runtime.stream("Hi")))
         [row] = await runtime.spending()
     assert row.output_tokens >= 8000 and row.estimated == row.cost >= 0.12
