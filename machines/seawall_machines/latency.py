@@ -38,6 +38,7 @@ MANY = 5  # This many silent calls in a row are a stall.
 NOTICED = 10.0  # A stream's shorter pauses are not looked at, so twice this is always allowed.
 _STREAMS = 256  # A pause is remembered for this many streams.
 _OFTEN = 8, 32  # So many stalls in so few streams may be pauses that were never waited out.
+_AGAIN = 3  # So may this many in one call.
 _TRIAL = 8  # To find out, one stream at a time is given this many times as long.
 
 
@@ -205,7 +206,7 @@ class Latency:
             unread = sum(each.demand.prompt_tokens for each in beside if not each.has_content)
             longest = max(longest, self.longest_wait(ticket)) + unread / _PROMPT_SPEED
         is_due = silence >= longest - 0.001
-        if stalls > 1 or (is_due and self.pauses.is_tried(ticket, _TRIAL * longest, now)):
+        if stalls >= _AGAIN or (is_due and self.pauses.is_tried(ticket, _TRIAL * longest, now)):
             return _TRIAL * longest
         return longest
 

@@ -9,6 +9,7 @@ import pytest
 import seawall
 from seawall import ChatRequest, ToolCall
 from seawall.lab import Answer, Fail, Hang, Provider, Raw, Reset, SimulatedTransport
+from tests.cli.commands import serving as serving_on_sockets
 from tests.providers.apis.canned import DONE, Packets, chunk, endpoint, sse, streamed
 from tests.support import Stopwatch, classes, outcome, read, recorder, running
 
@@ -287,6 +288,15 @@ async def test_a_background_stream_reconnects(virtual_time, end):
     assert wire.requests[-1].url == "http://a/v1/responses/resp_1?stream=true&starting_after=1"
 
 
+@pytest.mark.slow
+def test_a_blocking_stream_goes_on_over_sockets():
+    with serving_on_sockets(Provider(broken(), Answer(" three"))) as [url]:
+        config = {"endpoints": {"a": {"base_url": url} | VLLM}}
+        with seawall.open_runtime_sync(config) as runtime, runtime.stream("Hi") as stream:
+            assert [delta.text for delta in stream] == ["One two ", "three"]
+    assert stream.reply.joins[0].is_exact
+
+
 # Stalls.
 
 
@@ -348,6 +358,6 @@ async def test_a_slow_reader_is_no_stall(virtual_time):
 
 
 async def test_a_call_that_stalls_again_and_again_is_waited_for(virtual_time):
-    async with serving(*[Answer(["a", "b"], chunk_delay=100)] * 3) as (runtime, a):
+    async with serving(*[Answer(["a", "b"], chunk_delay=100)] * 4) as (runtime, a):
         _, reply = await streamed(runtime, on_break="restart")
-    assert (reply.text, len(a.requests)) == ("ab", 3)
+    assert (reply.text, len(a.requests)) == ("ab", 4)
