@@ -32,7 +32,7 @@ async def test_a_stream_is_never_silent_for_long(virtual_time, path, headers, pi
     assert visit.pieces[0][1].startswith(ping) and '"B"' in visit.text
 
 
-@pytest.mark.parametrize("after", [0.01, 30])
+@pytest.mark.parametrize("after", [0.01, 15])
 @pytest.mark.parametrize(
     ("stream", "step"), [(False, Hang()), (True, Hang()), (True, Answer("A", then=Hang()))]
 )
