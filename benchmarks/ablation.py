@@ -52,7 +52,7 @@ TRIALS = {
     "advertised_limits": kind("batch, openai", "calls an answer"),
     "checked_headers": kind("batch, openai", "calls an answer"),
     "reserved_output": kind("batch, bedrock", "calls an answer"),
-    "noise": kind("random 429s"),
+    "noise": day("shared-pool", "answered"),
     "open_call_cap": kind("concurrency 429s", "calls an answer"),
     "learned_concurrency": kind("vllm"),
     "collapse": day("batching", "of the attainable", slots=256),

@@ -28,7 +28,7 @@ class Group(Gate):
         self.name = name  # A lone endpoint's has none.
         self.declared = Declared(name, lambda: self.in_flight)
         self.members: list[Peer] = []
-        self.throttle = Throttle(tuning, now)
+        self.throttle = Throttle(tuning, lambda: self.waiting, now)
         self.overload = self.throttle.overload
         self.relist()
 

@@ -9,7 +9,7 @@ sooner. The client that lost most thus pushes hardest, which evens out the share
 """
 
 from enum import StrEnum
-from math import inf, log
+from math import inf
 
 from msgspec import Struct
 
@@ -41,18 +41,22 @@ class RateTuning(Struct, frozen=True):
     most_intervals: float = 2.0  # but for no more calls than this many intervals held.
     short_pause: float = 2.0  # A longer hint points to the end of a fixed window.
     ticks: float = 20.0  # Calls may go in this many groups a second, as timers are coarse.
-    largest_fall: float = 0.15  # One cut counts for no more, as a limit may really have dropped.
-    usual_fall: float = 0.02  # This much of each cut is only the error in measuring.
+    agreement: float = 1.25  # A measurement of one limit seldom falls by more than this factor.
+    noisy_climb: float = 3.0  # Amid noise a limit takes several rejections to see, so climb slower.
+    disproved: float = 3.0  # A climb to this many times the measurement shows that it was wrong.
 
 
 class Interval(Struct):
     began: float | None = None  # When the hint that began it ran out; None before any rejection.
     pause: float = 0.0  # The hint that ended it.
     seconds: float = 0.0  # From the end of one hint to the end of the other.
+    sent: float = 0.0
     accepted: float = 0.0
     calls: int = 0
+    refunds: int = 0  # Other calls, which noise rejected.
     held: int = 0  # The calls that had to wait for the rate.
     idle: float = 0.0  # The time in which nobody was waiting.
+    climb: float = 1.0  # How many times the usual length its climb has.
 
 
 _MEASURED = RatePhase.MEASURED  # Every call asks, and Python 3.11 is slow to find it in its class.
@@ -62,7 +66,6 @@ class AdaptiveRate(Bucket):
     def __init__(self, tuning: RateTuning = RateTuning()) -> None:
         super().__init__()
         self.phase = RatePhase.MEASURING
-        self.decline = 0.0  # How far the rate has fallen over a run of cuts, as a logarithm.
         self._tuning = tuning
         self._last, self._current = Interval(), Interval()
         self._depth = 0.0  # The most that the provider can take in one burst.
@@ -73,6 +76,7 @@ class AdaptiveRate(Bucket):
     def sent(self, amount: float, idle: float, is_paced: bool = True) -> None:
         """A call that does not keep to the rate is measured, but takes from none that does."""
         interval = self._current
+        interval.sent += amount
         interval.accepted += amount
         interval.calls += 1
         interval.idle += idle
@@ -93,10 +97,16 @@ class AdaptiveRate(Bucket):
         self.level, self._at = 0.0, now
         if hint and self.rate < inf:  # There is room for the rejected call once the hint runs out.
             self.level = max(0.0, amount - hint * self.rate)
-        if (before := self._previous) < inf:
-            fall = min(max(log(before / self._measured), -tuning.largest_fall), tuning.largest_fall)
-            self.decline = max(0.0, self.decline + fall - tuning.usual_fall)
-            self._best = tuning.fade * max(self._best, before)
+        if self._previous < inf:
+            self._best = tuning.fade * max(self._best, self._previous)
+
+    def cut_amid_noise(self, amount: float, now: float) -> None:
+        """A cut with no pause. Noise may have caused the one before, so its pause counts too."""
+        if self._current.began is not None:
+            self._current.began -= self._last.pause
+        self.cut(amount, 0.0, now)
+        self._current.climb = self._tuning.noisy_climb
+        self.level -= amount  # An allowance that stayed empty would reject calls as noise does.
 
     def correct(self, amount: float) -> None:
         """Measure the last interval again, as a call that was sent in it has been rejected."""
@@ -131,8 +141,46 @@ class AdaptiveRate(Bucket):
             self._current.held -= 1
             self._set_rate(amount)
 
+    def refund(self, amount: float) -> None:
+        """Noise has rejected a call, which therefore took nothing from the limit."""
+        self._current.accepted -= amount
+        self._current.calls -= 1
+        self._current.refunds += 1
+        self.level += amount
+
+    @property
+    def refunds(self) -> int:
+        return self._current.refunds
+
+    def suspend(self, now: float) -> None:
+        """Hold nothing back until the next cut."""
+        self.reset(inf, inf, inf, now)
+        self._current.held = 0
+
+    @property
+    def has_room(self) -> bool:
+        """False while the rate is feeling its way above what was measured."""
+        return not self._measured < self.rate <= self._tuning.disproved * self._measured
+
+    def busy_for(self, hint: float, now: float) -> float:
+        """The length of the interval if it were cut now, or 0 if that would measure nothing."""
+        current = self._current
+        seconds = 0.0 if current.began is None else now + hint - current.began
+        return seconds if current.idle < seconds / 2 else 0.0
+
+    def expects(self, amount: float, hint: float, seconds: float) -> bool:
+        """Whether a limit would well explain a rejection that ends an interval of that length."""
+        current, tuning = self._current, self._tuning
+        accepted, calls = max(current.accepted - amount, amount), current.calls + current.refunds
+        if amount * calls > tuning.agreement * current.sent:  # A large call meets a limit first.
+            return True
+        if hint > seconds / 2:  # A rate that fits is seldom paused.
+            return False
+        return not tuning.agreement * accepted / seconds < self._measured < inf
+
     def _set_rate(self, amount: float) -> None:
         # The cube lingers near the measured rate, and then climbs ever faster.
-        tuning, progress = self._tuning, self._current.held / self._climb_calls
+        tuning, current = self._tuning, self._current
+        progress = current.held / self._climb_calls / current.climb
         self.rate = self._measured * (tuning.resume_at + tuning.climb * progress**3)
         self.capacity = max(self._depth, 2 * amount, self.rate / tuning.ticks)

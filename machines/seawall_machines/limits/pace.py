@@ -3,6 +3,8 @@
 The calls that are on their way when a limit is reached tend to be rejected together. Only the first
 of them cuts the rate; the others were sent before the cut, and only correct the measurement.
 
+Rejections that measure no steady rate may be no limit at all, and lead to a `Trial`.
+
 While only one tenant is rejected, the limit may be its own, so the rest do not wait for the rate.
 """
 
@@ -20,9 +22,9 @@ from ..ticket import Claim, Cost, Ticket
 from ..tuning import Tuning
 from .adaptive_rate import AdaptiveRate, RatePhase, RateTuning
 from .limiter import Limiter, Line
-from .noise import Noise, NoiseTuning
 from .overload import CALM
 from .slow_start import SlowStart, SlowStartTuning
+from .trial import Finding, Trial, TrialTuning
 
 
 class Phase(StrEnum):
@@ -46,12 +48,7 @@ _SLOW_START = Phase.SLOW_START  # Every call asks, and Python 3.11 is slow to fi
 class PaceTuning(Struct, frozen=True):
     slow_start: SlowStartTuning = SlowStartTuning()
     rate: RateTuning = RateTuning()
-    noise: NoiseTuning = NoiseTuning()
-    futile_decline: float = 0.6  # About five cuts in a row. A limit that halves takes three.
-    hinted_decline: float = 1.2  # A rejection that names a wait is more likely to be a limit,
-    frequent_decline: float = 0.8  # though less so if they are frequent, as a learned rate
-    frequent: float = 0.08  # usually keeps them under this share of the calls.
-    most_noise: float = 0.35  # A larger share of rejections is taken for a limit all the same.
+    trial: TrialTuning = TrialTuning()
     restart_at: float = 2.0  # Slow start resumes well above a known rate, to stay out of its way.
     first_pause: float = 0.25  # With no hint, a short pause costs little if the guess is wrong.
     longest_pause: float = 15.0  # So the end of a minute's window is noticed soon enough.
@@ -67,6 +64,7 @@ class Rejection(Struct, frozen=True, gc=False):
     is_real: bool = False  # It has a known cause, so it is never taken for noise.
     may_be_own: bool = False  # Its request has failed before, so it teaches no rate.
     tenant: str = ""
+    waiting: int = 0  # The calls in the queue.
 
 
 class Pace(Limiter):
@@ -82,7 +80,7 @@ class Pace(Limiter):
         if not switches.quick_climb:
             self._rate = replace(tuning.rate, least_calls=tuning.rate.climb_calls)
         self._requests, self._tokens = AdaptiveRate(self._rate), AdaptiveRate(self._rate)
-        self._noise = Noise(tuning.noise)
+        self._trial = Trial(tuning.trial)
         self._sent_at = now
         self._cut = 0  # Calls up to this number went out before the last cut.
         self._run = 0  # The calls between the last two cuts.
@@ -124,7 +122,8 @@ class Pace(Limiter):
         else:
             self._bystanders.sent()
             self._cut += now < self._resumes_at  # It says nothing of what the pause achieved.
-        self._noise.sent(self.slow_start.rate)
+        if self._trial.noise:
+            self._trial.sent(self._requests.has_room and self._tokens.has_room, now)
         idle, self._sent_at = 0.0 if claim.has_waited else now - self._sent_at, now
         self._requests.sent(1, idle, is_paced)
         self._tokens.sent(claim.cost.tokens, idle, is_paced)
@@ -149,24 +148,35 @@ class Pace(Limiter):
             if self._rejected:
                 self._bystanders.answered()
 
-    def reject(self, rejection: Rejection, now: float) -> float:
-        """Take in a rejection, and say how long to pause."""
-        number, latest, size, hint, is_real, may_be_own, tenant = astuple(rejection)
+    def reject(self, rejection: Rejection, now: float) -> float | None:
+        """Take in a rejection, and say how long to pause. With None, only its call need wait."""
+        number, latest, size, hint, is_real, may_be_own, tenant, _ = astuple(rejection)
         limit, amount = (self._requests, 1.0) if size is None else (self._tokens, size)
-        noise, tuning, pause, run = self._noise, self._tuning, hint or 0.0, number - self._cut
+        trial, tuning, pause, run = self._trial, self._tuning, hint or 0.0, number - self._cut
         if run <= 0 and hint is None and self._only(now) not in (None, tenant):
             pause = max(0.0, self._resumes_at - now)  # It bears out the pause that it was spared.
         self.met_by(tenant, now)
+        if trial.noise and not is_real:
+            if run <= 0:
+                limit.correct(amount)
+                return None
+            finding = trial.judge(number, limit.has_room, now)
+            if finding is Finding.NOISE:
+                limit.refund(amount)
+                return None
+            if finding is Finding.LIMIT_TOO:
+                self.phase, self._cut = _NEXT[self.phase, "cut"], latest
+                limit.cut_amid_noise(amount, now)
+                return 0.0
+            run = max(1, run - limit.refunds)
+        elif run > 1 and not (is_real or may_be_own) and self._tries(rejection, limit, now):
+            limit.refund(amount)
+            return None
         if may_be_own and run > 1 and self._switches.doubted_repeats:
             limit.disregard(amount)  # If the limit is real, another request will soon meet it.
             self.slow_start.restart(0.0, now)
             return pause
-        noise.reject()
-        is_real = is_real or not self._switches.noise
-        if run > 1 and not is_real and noise.excuses(pause > 0, now):
-            if limit.phase is RatePhase.MEASURING:  # A measured rate must allow for the noise.
-                limit.disregard(amount)
-            return pause
+        trial.rejected(number, latest, run > 0)
         if run > 0:
             self.phase, self._cut = _NEXT[self.phase, "refuse" if run == 1 else "cut"], latest
         if self.phase is Phase.BACKING_OFF:
@@ -178,18 +188,6 @@ class Pace(Limiter):
             limit.cut(amount, pause, now)
         else:
             limit.correct(amount)
-        is_frequent = noise.rejected > tuning.frequent
-        hinted = tuning.frequent_decline if is_frequent else tuning.hinted_decline
-        enough = hinted if hint else tuning.futile_decline
-        is_futile = limit.decline > enough and now > noise.refuted_until and not is_real
-        if is_futile and noise.rejected < tuning.most_noise:
-            noise.prove(now)  # Slowing down has not helped, so these rejections are no limit.
-            self.forget(now)
-            return pause
-        if limit.phase is RatePhase.MEASURING:
-            noise.suspect(now)
-        else:
-            noise.doubt()
         is_known = self.phase is Phase.ADAPTING and self._requests.phase is RatePhase.MEASURED
         self.slow_start.restart(tuning.restart_at * self._requests.rate if is_known else 0.0, now)
         # A hint is trusted until it has proved too short.
@@ -200,6 +198,26 @@ class Pace(Limiter):
             pause = max(pause, backoff(guesses, tuning.first_pause, tuning.longest_pause, growth))
         self._resumes_at = now + min(pause, tuning.longest_pause)
         return pause
+
+    def _tries(self, rejection: Rejection, limit: AdaptiveRate, now: float) -> bool:
+        """Stop holding calls back, if this is one doubt too many that it buys anything."""
+        amount, hint, burst = rejection.size or 1.0, rejection.hint or 0.0, self._tuning.trial.burst
+        seconds = limit.busy_for(hint, now)
+        if not (seconds and self._switches.noise):
+            return False
+        calls = rejection.number - self._cut - 1
+        self._trial.held(calls, seconds)
+        if limit.phase is RatePhase.MEASURING and rejection.waiting < burst:
+            return False  # Holding has cost little so far, and too few wait for a sharp trial.
+        if limit.expects(amount, hint, seconds) or not self._trial.doubt(rejection.latest, now):
+            return False
+        limit.suspend(now)
+        self.slow_start.restart(calls / seconds, now, burst)
+        return True
+
+    def failed(self, number: int) -> None:
+        """Take in a failure that is no 429."""
+        self._trial.disregard(number)
 
     def disregard(self, size: float) -> None:
         """Take in a rejection that is put down to the request, which has `size` tokens."""

@@ -18,10 +18,10 @@ class SlowStart(Bucket):
         self._tuning = tuning
         self.reset(tuning.rate, tuning.burst, tuning.burst, now)
 
-    def restart(self, rate: float, now: float) -> None:
-        """Begin again from that rate, with no burst."""
+    def restart(self, rate: float, now: float, burst: float = 1.0) -> None:
+        """Begin again from that rate."""
         rate = max(self._tuning.least_rate, rate)
-        self.reset(rate, max(1.0, rate / self._tuning.ticks), 1.0, now)
+        self.reset(rate, max(burst, rate / self._tuning.ticks), burst, now)
 
     def allow_bursts(self, now: float) -> None:
         if self.capacity < (tuning := self._tuning).burst:

@@ -1,9 +1,11 @@
 """What a provider's rejections and headers say of an account: when to pause, and how fast to go.
 
-`observe` decides whom a 429 pauses. If it is the request's own fault, or its sender's, nobody.
-Otherwise the wait that it asks for is obeyed, and `pace` learns a rate from it.
+`observe` decides whom a 429 pauses. If it is the request's own fault, or its sender's, nobody,
+and nor if `pace` has found that pauses buy nothing. Its own call still waits as long as it asks.
+Otherwise that wait holds the others too, and `pace` learns a rate from it.
 """
 
+from collections.abc import Callable
 from math import inf
 from operator import add, attrgetter
 
@@ -32,7 +34,8 @@ _SELDOM = 10  # Headers that let more than one call in this many be rejected are
 class Throttle(Limiter):
     """As a limiter it is the pause. Its receipt is all that had been sent, with that call."""
 
-    def __init__(self, tuning: Tuning, now: float) -> None:
+    def __init__(self, tuning: Tuning, waiting: Callable[[], int], now: float) -> None:
+        self._waiting = waiting
         self.overload = Overload()
         self.counted = NOTHING  # All that has been sent, in each way that a provider may count.
         self._tuning = tuning
@@ -70,10 +73,12 @@ class Throttle(Limiter):
     def observe(self, outcome: Outcome, now: float) -> None:
         if (error := outcome.error) is None or outcome.fault is None:
             return
-        pause = error.wait_hint or 0.0
+        if error.failure.effect is not Effect.SLOW_DOWN:
+            self.pace.failed(int(self._counted_with(outcome.ticket)[Rule.REQUESTS]))
+        pause: float | None = error.wait_hint or 0.0
         if outcome.effect is Effect.SLOW_DOWN:
             pause = self._slow_down(outcome, error, now)
-            if not pause and self.overload.state is not OverloadState.NORMAL:
+            if pause is None or not (pause or self.overload.state is OverloadState.NORMAL):
                 return
         elif error.failure.effect is Effect.SLOW_DOWN:  # A 429, but not the key's fault.
             return self.pace.disregard(outcome.ticket.claim.cost.tokens)
@@ -87,8 +92,8 @@ class Throttle(Limiter):
             pause, error, Audience(outcome.ticket.payload.tenant, only_failed=is_doubtful), now
         )
 
-    def _slow_down(self, outcome: Outcome, error: AgentError, now: float) -> float:
-        """Learn from a rate limit, and say how long to pause."""
+    def _slow_down(self, outcome: Outcome, error: AgentError, now: float) -> float | None:
+        """Learn from a rate limit, and say how long to pause, if at all."""
         ticket, hint, limit = outcome.ticket, error.wait_hint, error.metadata.get("limit")
         claim, tenant = ticket.claim, ticket.payload.tenant
         number, latest = self._counted_with(ticket)[Rule.REQUESTS], self.counted[Rule.REQUESTS]
@@ -96,10 +101,8 @@ class Throttle(Limiter):
             self.pace.met_by(tenant, now)
             self.pace.slow_start.restart(0.0, now)
             return hint or 0.0  # `Slots` holds the open calls down, so there is no rate to learn.
-        is_explained = any(
-            each.rule is not Rule.REQUESTS and each.explains(ticket)
-            for each in self.advertised.values()
-        )
+        of_tokens = [each for each in self.advertised.values() if each.rule is not Rule.REQUESTS]
+        is_explained = any(each.explains(ticket) for each in of_tokens)
         if hint and is_explained and self._headers_suffice(number, latest):
             return hint  # The advertised limit now holds calls back.
         # An operation's size is unknown, so it can only be paced as a request.
@@ -110,11 +113,15 @@ class Throttle(Limiter):
         is_real = (
             size is not None and hint is None and unused > size and self._tuning.reserved_output
         )
+        if size is not None:  # Nor is it noise if the headers show that tokens are running out.
+            is_real |= any(each.is_low for each in of_tokens)
         # Beside others' rejections a repeat is only bad luck. But a rate that is measured across
         # long waits is so low that it takes a fresh request's word.
         is_doubtful = not outcome.is_corroborated or (hint or 0.0) > _SHORT_PAUSE
         may_be_own = outcome.is_repeat and is_doubtful
-        rejection = Rejection(int(number), int(latest), size, hint, is_real, may_be_own, tenant)
+        rejection = Rejection(
+            int(number), int(latest), size, hint, is_real, may_be_own, tenant, self._waiting()
+        )
         return self.pace.reject(rejection, now)
 
     def _counted_with(self, ticket: Ticket) -> Counts:

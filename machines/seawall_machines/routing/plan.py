@@ -72,7 +72,7 @@ class Plan:
         self._fallbacks = fallbacks
         self._rng = rng
         self._not_before: dict[str, float] = {}  # by endpoint, after a failure that used a retry
-        self._rejected_until: dict[str, float] = {}  # and after a 429 that was its own
+        self._rejected_until: dict[str, float] = {}  # and after a 429
         self._waiting_since = demand.began
         if demand.tenant:
             self._allowed_models()
@@ -128,18 +128,20 @@ class Plan:
     def failed(self, endpoint: Replica, outcome: Outcome, error: AgentError, now: float) -> None:
         progress, name = self.progress[endpoint.config.model], endpoint.name
         again = progress.failed(outcome, error, now)
-        # The endpoint does not pause for a request's own fault, so the call waits by itself.
-        own_wait = min(error.wait_hint or 0.0, LONGEST_WAIT) * progress.was_own
+        # The endpoint may see no reason to pause, and then the call waits by itself.
+        asked = min(error.wait_hint or 0.0, LONGEST_WAIT)
         if again is Again.FALLBACK:
             overflow = self.routes.config.retry_policy.context_overflow
             progress.is_spent |= not progress.shrink(overflow, self.demand.output_limit)
         elif again is not Again.QUEUE:
             self._waiting_since = now
-            wait = max(own_wait, self._backoff(endpoint, progress.failures, now))
+            wait = max(asked * progress.was_own, self._backoff(endpoint, progress.failures, now))
             self._not_before[name] = now + wait if again is Again.RETRY else inf
         elif progress.was_own:
             wait = backoff(progress.own_rejections, 0.25, 15.0, rng=self._rng)
-            self._rejected_until[name] = now + max(own_wait, wait)
+            self._rejected_until[name] = now + max(asked, wait)
+        elif asked:
+            self._rejected_until[name] = now + asked
         progress.is_spent |= progress.overloads > self.policy.max_consecutive_overload_retries
 
     def _backoff(self, endpoint: Replica, failures: int, now: float) -> float:
@@ -266,10 +268,13 @@ class Plan:
         # The retry budget protects a failing endpoint. A doomed request must not drain it.
         is_retry = endpoint.name in self._not_before or endpoint in self.running
         progress = self.progress.get(endpoint.config.model, _FRESH)
+        own_wait = self._rejected_until.get(endpoint.name, now) - now
+        if own_wait <= best.outlook.pause_wait + EPSILON:  # It can sit that out in the queue.
+            own_wait = 0.0
         return Route(
             endpoint,
             best.delay,
-            max(best.backoff, self._rejected_until.get(endpoint.name, now) - now),
+            max(best.backoff, own_wait),
             is_retry and (progress.was_shed or not progress.was_own),
             has_choice,
             max(review_at, now + 0.001),

@@ -1,3 +1,5 @@
+"""Telling a run of rejections that shows a limit from those that come at random."""
+
 from random import Random
 
 import pytest
@@ -6,60 +8,56 @@ from seawall_machines.limits.noise import Noise
 from tests.machines.support import seeded
 
 
-def excused(noise, has_hint=False, now=0):
-    return sum(noise.excuses(has_hint, now) for _ in range(100))
-
-
-def after(*steps):
-    noise = Noise()
-    noise.reject()
-    for step in steps:
-        step(noise, 0)
-    return noise
-
-
-def test_proof_excuses_more_than_suspicion():
-    assert [excused(after()), excused(after(Noise.suspect)), excused(after(Noise.prove))] == [
-        0,
-        3,
-        10,
-    ]
-
-
-def test_only_proof_excuses_a_rejection_that_names_a_wait():
-    assert [excused(after(step), has_hint=True) for step in (Noise.suspect, Noise.prove)] == [0, 10]
-
-
-def test_a_measured_rate_ends_suspicion_but_not_proof():
-    suspected, proved = after(Noise.suspect), after(Noise.prove)
-    suspected.doubt()
-    proved.doubt()
-    assert (excused(suspected), excused(proved)) == (0, 10)
-
-
-def test_proof_lapses():
-    assert excused(after(Noise.prove), now=301) == 0
+def limits_seen(noise, share, numbers, rng):
+    seen = 0
+    for number in numbers:
+        noise.sent()
+        if rng.random() < share:
+            seen += not noise.explains(number, True, 0)
+    return seen
 
 
 @seeded
-@pytest.mark.parametrize(("share", "least", "most"), [(0.25, 200, 300), (0.8, 10, 50)])
-def test_excuses_last_only_while_under_half_of_the_calls_are_rejected(seed, share, least, most):
-    rng, noise, count = Random(seed), after(), 0
-    for _ in range(50):
-        noise.sent(10)
-        noise.reject()
-    noise.prove(0)
-    for _ in range(1000):
-        noise.sent(10)
-        if rng.random() < share:
-            noise.reject()
-            count += noise.excuses(False, 0)
-    assert least <= count <= most
+@pytest.mark.parametrize("share", [0.05, 0.15, 0.25])
+def test_random_rejections_are_measured_and_seldom_pass_for_a_limit(seed, share):
+    noise = Noise(0)
+    assert limits_seen(noise, share, range(1, 1001), Random(seed)) <= 20 * share
+    assert noise.share == pytest.approx(share, abs=0.08)
 
 
-def test_proof_is_withdrawn_once_its_excuses_run_out():
-    noise = after(Noise.prove)
-    excused(noise)
-    for _ in range(100):
-        noise.sent(10)
-    assert excused(noise) == 0 and noise.refuted_until > 0
+@pytest.mark.parametrize(("every", "run"), [(20, 3), (7, 6), (3, 11)])
+def test_the_more_noise_there_is_the_longer_a_run_it_takes(every, run):
+    noise = Noise(0)
+    for number in range(1, 1001):
+        noise.sent()
+        assert number % every or noise.explains(number, True, 0)
+    explained = [noise.explains(number, True, 0) for number in range(1010, 1030)]
+    assert explained.index(False) + 1 == pytest.approx(run, abs=1)
+
+
+@seeded
+def test_rejections_that_come_back_out_of_order_make_no_run(seed):
+    noise, numbers = Noise(0), [*range(5, 200, 5)]
+    for _ in range(200):
+        noise.sent()
+    Random(seed).shuffle(numbers)
+    assert all(noise.explains(number, True, 0) for number in numbers)
+
+
+@pytest.mark.parametrize("have_failed", [False, True])
+def test_only_calls_that_got_through_break_a_run(have_failed):
+    noise, explained = Noise(0), []
+    for number in range(1, 40):
+        if number % 3 == 0:
+            explained.append(noise.explains(number, False, 0))
+        elif have_failed:
+            noise.disregard(number)
+    assert all(explained) is not have_failed
+
+
+def test_rejections_above_the_measured_rate_do_not_count_as_noise():
+    noise = Noise(0)
+    for number in range(1, 1001):
+        noise.sent()
+        assert number % 10 or noise.explains(number, False, number)
+    assert (noise.share, noise.seen_at) == (0.05, 0)

@@ -17,7 +17,7 @@ def flood(accepts, calls, size=None):
         if accepts(now):
             accepted.append(now)
         else:
-            now += pace.reject(Rejection(number, number, size, None), now)
+            now += pace.reject(Rejection(number, number, size, waiting=calls), now) or 0
     return accepted
 
 
@@ -92,26 +92,18 @@ def test_rejections_at_random_do_not_bring_it_to_a_crawl(seed):
     assert len(accepted) / accepted[-1] > 20
 
 
-def test_rejections_that_slowing_down_does_not_stop_are_excused_as_noise():
-    pace, now, phases = Pace(0), 0.0, []
+@seeded
+@pytest.mark.parametrize("size", [None, 500])
+@pytest.mark.parametrize("is_real", [False, True])
+def test_random_rejections_soon_pause_nobody_unless_they_have_a_known_cause(seed, size, is_real):
+    pace, now, pauses, rng = Pace(0), 0.0, [], Random(seed)
     for number in range(1, 1001):
-        now, _ = send(pace, claim(has_waited=True), now)
-        if number % 5 == 0:
-            now += pace.reject(Rejection(number, number, None, 1), now)
-            phases.append(pace.phase)
-    assert phases[0] is Phase.ADAPTING and set(phases[-50:]) == {Phase.SLOW_START}
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_random_rejections_that_name_a_wait_are_soon_excused_as_noise(seed):
-    pace, now, phases, rng = Pace(0), 0.0, [], Random(seed)
-    for number in range(1, 1001):
-        now, _ = send(pace, claim(has_waited=True), now)
-        if rng.random() < 0.2:
-            now += pace.reject(Rejection(number, number, None, 1), now)
-            phases.append(pace.phase)
-    assert phases[0] is Phase.ADAPTING and Phase.SLOW_START in phases
-    assert now < 1.5 * len(phases)  # Each rejection costs its own pause of a second.
+        now, _ = send(pace, claim(size or 0, has_waited=True), now)
+        if rng.random() < 0.1:
+            pauses.append(pace.reject(Rejection(number, number, size, 3, is_real, waiting=9), now))
+            now += pauses[-1] or 0
+    assert pauses[0] == 3
+    assert None not in pauses if is_real else pauses.count(None) > 0.9 * len(pauses)
 
 
 def test_a_rate_that_only_one_tenant_has_met_holds_no_other():

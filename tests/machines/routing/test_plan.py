@@ -84,9 +84,10 @@ def test_a_failure_moves_to_a_replica_at_once_or_backs_off():
         assert (route.endpoint.name, route.backoff > 0) == (chosen, not others)
 
 
-@pytest.mark.parametrize(("fault", "backoff"), [(Fault.KEY, 0), (Fault.REQUEST, 20)])
-def test_a_call_waits_by_itself_only_for_a_429_that_is_its_own(fault, backoff):
-    plan = plan_for(a1=Outlook())
+@pytest.mark.parametrize("fault", [Fault.KEY, Fault.REQUEST])
+@pytest.mark.parametrize(("pause", "backoff"), [(20, 0), (5, 20), (0, 20)])
+def test_a_rejected_call_waits_by_itself_unless_a_pause_holds_it_as_long(fault, pause, backoff):
+    plan = plan_for(a1=Outlook(pause_wait=pause))
     fail(plan, plan.route(0).endpoint, error_for("rate_limit", "", retry_after=20), fault=fault)
     route = plan.route(0)
     assert (route.backoff, route.is_retry) == (backoff, False)
