@@ -11,7 +11,7 @@ from seawall_machines.failures.errors import error_for
 from seawall_machines.outcome import Ending, Outcome
 from seawall_machines.prompts.counting import counts
 from seawall_machines.records import Usage
-from seawall_machines.ticket import Claim, Cost, Demand, Payload, Ticket
+from seawall_machines.ticket import Claim, Cost, Demand, Outline, Payload, Prefix, Ticket
 from seawall_machines.tuning import Tuning
 
 seeded = pytest.mark.parametrize("seed", range(10))
@@ -22,6 +22,14 @@ def request(tenant="", kind=None, is_stream=False):
     """One that is like no other. Sending it twice is a repeat."""
     payload = Payload()
     payload.tenant, payload.kind, payload.is_stream = tenant, kind, is_stream
+    return payload
+
+
+def prompt(*pieces, tokens=1000, history=0):
+    """A request of these pieces, of which the first `history` end with the model's turn."""
+    payload, ends = request(), range(1, len(pieces) + 1)
+    prefixes = tuple(Prefix(hash(pieces[:end]), end * tokens, end) for end in ends)
+    payload.outline = Outline(prefixes, history=hash(pieces[:history]) if history else None)
     return payload
 
 

@@ -128,9 +128,10 @@ class BacklogWindow(Limiter):
             ):
                 # Less work was no faster, so this is simply how fast the server now is.
                 self._lightest, self._idle, self.window = current, 1.0, before.load
-        slowdown = current.pace / self._idle_pace(current)
+        has_company = now - self._urgent_at < tuning.lasts
+        slowdown = current.pace / self._idle_pace(current, has_company)
         room = tuning.alone / slowdown
-        if now - self._urgent_at < tuning.lasts:
+        if has_company:
             room = min(tuning.beside / slowdown, tuning.apart)
             if self._strain and slowdown > CONGESTED:
                 room = min(room, 1 / self._strain)
@@ -141,14 +142,15 @@ class BacklogWindow(Limiter):
             self.window = min(self.window, sqrt(min(self.window, heaviest) * current.load * room))
             self._before_cut, self._is_full = self._before_cut or current, True
 
-    def _idle_pace(self, current: Round) -> float:
+    def _idle_pace(self, current: Round, is_wary: bool) -> float:
         tuning, lightest = self._tuning, self._lightest or current
         if current.load >= tuning.apart * lightest.load:
             if current.pace < lightest.pace:
                 lightest = Round(lightest.load, sqrt(lightest.pace * current.pace))
             slope = max(0.0, current.pace - lightest.pace) / (current.load - lightest.load)
             idle = max(1 / tuning.steepest, 1 - slope * lightest.load / lightest.pace)
-            self._idle = min(idle, sqrt(idle * self._idle))  # One quick round proves little.
+            # One quick round proves too little to risk others' calls on.
+            self._idle = min(idle, sqrt(idle * self._idle)) if is_wary else idle
         elif current.load * tuning.apart <= lightest.load:
             self._idle = min(1.0, self._idle * lightest.pace / current.pace)
             lightest = current

@@ -24,7 +24,7 @@ class WorkingSetTuning(Struct, frozen=True):
     longest_pause: float = 10.0  # but not for one of more answers than this, or the server idles.
     remembered: int = 4096  # The turns whose ends are kept, to time those pauses.
     hit: float = 0.75  # Reading less than this share of the last turn's prompt is a miss.
-    least_round: int = 4  # A round is a turn of each task, and at least this many.
+    least_round: int = 4  # A round is a turn of half the tasks, at least this many, or so many misses.
     spare: float = 0.9  # A task is let in only up to this share, as those inside grow.
     growth: float = 1.1  # Of the room in each round, until it nears what was too much,
     probe: float = 1.005  # and from there.
@@ -118,7 +118,8 @@ class WorkingSet(Limiter):
             is_hit = usage.cached_tokens >= tuning.hit * last.counted
             (self._hits if is_hit else self._misses).append(place.sent - last.sent)
             tasks = self._open + len(self._paused)
-            if len(self._hits) + len(self._misses) >= max(tuning.least_round, tasks / 2):
+            is_over = len(self._hits) + len(self._misses) >= max(tuning.least_round, tasks / 2)
+            if is_over or len(self._misses) >= tuning.least_round:
                 self._adjust(tasks)
 
     def _adjust(self, tasks: int) -> None:
@@ -129,8 +130,11 @@ class WorkingSet(Limiter):
         self._has_hit |= bool(hits)
         if share and self._has_hit:
             self._too_much, self._cut_at = self._used, self._sent
-            self.room = min(self.room, self._used) * (1 - share / 2)
-            if tasks <= tuning.least_round // 2:  # So it is not for want of room that they miss.
+            room = min(self.room, self._used)
+            # What was sent while a prompt was lost is more than there is room for.
+            lost = min(each for each in misses if each > kept)
+            self.room = max(room / 2, min(room * (1 - share / 2), lost))
+            if not hits and tasks <= tuning.least_round // 2:  # Then it is not for want of room.
                 self.room, self._has_hit = inf, False
         elif self._has_held:
             is_near = self.room * tuning.growth > tuning.spare * self._too_much

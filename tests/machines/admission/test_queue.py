@@ -1,4 +1,5 @@
 from collections import Counter
+from math import inf
 from random import Random
 
 import pytest
@@ -64,3 +65,22 @@ def test_its_counts_match_its_calls_whatever_happens(seed):
         sizes = [(key.rank, lane.size) for key, lane in queue.lanes.items()]
         ahead = sum(each.demand.priority >= 2 for each in waiting)
         assert queue.ahead_of(call(priority=2).demand, sizes) == ahead
+
+
+@pytest.mark.parametrize(("late", "run"), [(0.1, 0), (0.26, 2), (0.5, 16), (inf, 0)])
+def test_begun_tasks_pass_more_new_ones_the_longer_they_have_waited(late, run):
+    queue, new, begun = Queue(), [call() for _ in range(50)], [call() for _ in range(50)]
+    for ticket in new + begun if late < inf else begun + new:
+        queue.add(ticket, LaneKey(0, None, 0, False, 0, ticket in begun))
+    served = []
+    for _ in range(2 * run + 2):
+        queue.serve(ticket := queue.head([*queue.lanes.values()], lambda _: late))
+        served.append(ticket in begun)
+    assert served == ([True] * run + [False]) * 2
+
+
+def test_a_call_that_moves_to_another_lane_keeps_its_place():
+    queue = Queue()
+    first, second = join(queue), join(queue)
+    queue.move(first, queue.lane_of[first].key._replace(holder=object()))
+    assert [serve(queue), serve(queue)] == [first, second] and not queue.order.size

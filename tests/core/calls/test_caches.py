@@ -1,0 +1,285 @@
+"""Calls go where their prompts are cached, and ask for them to be where that pays."""
+
+from collections import Counter
+from copy import deepcopy
+
+import anyio
+import pytest
+
+import seawall
+from seawall import ChatRequest, Usage
+from seawall.lab import Answer, Behaviour, Fail, Hang, Provider
+from tests.support import Stopwatch, read, running, together
+
+MARK = {"type": "ephemeral"}
+TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
+
+
+def document(number, tokens=4000):
+    return f"Document {number}.".ljust(4 * tokens - 2, "x") + "\n\n"
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def conversation(number, turns):
+    later = [{"role": "assistant", "content": "Yes."}, user("And?" * 200)]
+    return [user(document(number) + "Well?"), *later * turns]
+
+
+def replicas(count, like="vllm", **settings):
+    providers = {f"r{n}": Provider(behaviour=Behaviour(like=like)) for n in range(count)}
+    return providers, {name: {"model": "chat"} | settings for name in providers}
+
+
+def claude(**settings):
+    provider = Provider(behaviour=Behaviour(like="anthropic"))
+    return provider, running({"a": provider}, endpoints={"a": {"dialect": "anthropic"} | settings})
+
+
+def marks_in(request):
+    return str(request.body).count("cache_control")
+
+
+def written(provider):
+    return sum(usage.cache_write_tokens for _, usage in provider.bills)
+
+
+# Where a call goes.
+
+
+@pytest.mark.parametrize("count", [2, 4, 12])
+async def test_a_conversation_stays_on_its_replica_untold(virtual_time, count):
+    providers, endpoints = replicas(count)
+    async with running(providers, endpoints=endpoints) as runtime:
+        homes = [set() for _ in range(8)]
+        for turn in range(4):
+            for number, home in enumerate(homes):
+                home.add((await runtime.generate(conversation(number, turn))).endpoint)
+    assert all(len(home) == 1 for home in homes) and len(set().union(*homes)) > 1
+
+
+async def test_questions_that_come_at_once_follow_their_documents(virtual_time):
+    providers, endpoints = replicas(4)
+    numbers = iter(range(48))
+    async with running(providers, endpoints=endpoints) as runtime:
+        replies = await together(
+            48, lambda: runtime.generate(document((n := next(numbers)) % 16) + f"Question {n}?")
+        )
+    assert sum(reply.usage.cached_tokens < 3000 for reply in replies) == 16
+    assert min(Counter(reply.endpoint for reply in replies).values()) >= 9
+
+
+async def test_a_prefix_that_every_call_has_is_spread_by_weight(virtual_time):
+    providers, endpoints = replicas(2, "openai", hosted=True)
+    endpoints["r1"]["weight"] = 3
+    async with running(providers, endpoints=endpoints) as runtime:
+        homes = [(await runtime.generate(document(0) + f"{n}?")).endpoint for n in range(200)]
+    assert 0.15 < homes[100:].count("r0") / 100 < 0.35
+
+
+@pytest.mark.parametrize(("wait", "stays"), [(0.5, True), (50, False)])
+async def test_a_call_waits_for_its_cache_only_as_long_as_that_is_worth(virtual_time, wait, stays):
+    providers, endpoints = replicas(2, "openai", hosted=True)
+    async with running(providers, endpoints=endpoints) as runtime:
+        home = (await runtime.generate(conversation(0, 0))).endpoint
+        providers[home].script.append(Fail(429, retry_after=wait))
+        assert ((await runtime.generate(conversation(0, 1))).endpoint == home) is stays
+
+
+async def test_a_warm_replica_that_fails_is_left_at_once(virtual_time):
+    providers, endpoints = replicas(2)
+    async with running(providers, endpoints=endpoints) as runtime:
+        home = (await runtime.generate(conversation(0, 0))).endpoint
+        providers[home].script.append(Fail(500))
+        assert (await runtime.generate(conversation(0, 1))).endpoint != home
+
+
+# One call first.
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_one_call_writes_a_document_for_all_that_come_with_it(virtual_time, stream):
+    provider, opened = claude()
+    numbers = iter(range(30))
+
+    def ask():
+        prompt = document(0) + f"Question {next(numbers)}?"
+        return read(runtime.stream(prompt)) if stream else runtime.generate(prompt)
+
+    async with opened as runtime:
+        await together(30, ask)
+    assert sorted(usage.cached_tokens for _, usage in provider.bills) == [0] + [4000] * 29
+
+
+@pytest.mark.parametrize(
+    ("first", "timeout", "waits"), [(Hang(), 600, 7), (Hang(), 8, 2), (Fail(400), 600, 0)]
+)
+async def test_a_call_does_not_wait_long_for_a_writer_that_fails(
+    virtual_time, first, timeout, waits
+):
+    provider = Provider(first)
+    async with running({"a": provider}) as runtime, anyio.create_task_group() as tasks:
+        tasks.start_soon(together, 1, lambda: runtime.generate(document(0) + "First?"))
+        await anyio.sleep(0.001)
+        elapsed = Stopwatch()
+        await runtime.generate(document(0) + "Second?", timeout=timeout)
+        assert round(elapsed()) == waits
+        tasks.cancel_scope.cancel()
+
+
+async def test_those_that_wait_for_a_writer_hold_back_no_other_call(virtual_time):
+    provider = Provider(default=Answer("ok", delay=3))
+    prompts = iter([document(0) + "A?", document(0) + "B?", "Hi", document(1) + "C?"])
+    async with running({"a": provider}) as runtime:
+        await together(4, lambda: runtime.generate(next(prompts)), every=0.01)
+    assert [round(at) for at in provider.arrivals] == [0, 0, 0, 3]
+
+
+async def test_calls_stop_waiting_at_a_server_that_caches_nothing(virtual_time):
+    provider = Provider(default=Answer("ok", delay=3, usage=Usage(4000, 1)))
+    numbers = iter(range(4))
+    async with running({"a": provider}) as runtime:
+        for _ in range(2):
+            await together(
+                2, lambda: runtime.generate(document((n := next(numbers)) // 2) + f"{n}?")
+            )
+    assert [round(at) for at in provider.arrivals] == [0, 3, 6, 6]
+
+
+# Marks.
+
+
+@pytest.mark.parametrize("dialect", ["openai", "responses"])
+async def test_each_turn_on_claude_reads_the_last(virtual_time, dialect):
+    provider, opened = claude()
+    async with opened as runtime:
+        for turn in range(12):
+            body = {"messages" if dialect == "openai" else "input": conversation(0, turn)}
+            await runtime.generate(ChatRequest(body, dialect))
+    usages = [usage for _, usage in provider.bills]
+    assert [each.cached_tokens for each in usages[1:]] == [
+        each.input_tokens for each in usages[:-1]
+    ]
+
+
+async def test_an_agents_tool_results_are_cached(virtual_time):
+    provider, opened = claude()
+    messages = [{"role": "system", "content": document(0)}, user("Go.")]
+    async with opened as runtime:
+        for turn in range(5):
+            reply = await runtime.generate(messages, tools=TOOLS)
+            ids = [f"c{turn}-{n}" for n in range(30)]  # more blocks than Anthropic looks back over
+            function = {"name": "search", "arguments": "{}"}
+            calls = [{"id": id, "type": "function", "function": function} for id in ids]
+            messages.append({"role": "assistant", "content": None, "tool_calls": calls})
+            messages += [{"role": "tool", "tool_call_id": id, "content": id * 20} for id in ids]
+    assert reply.usage.cached_tokens == provider.bills[-2][1].input_tokens
+
+
+async def test_instructions_are_written_once_for_a_batch_whose_rows_differ(virtual_time):
+    provider, opened = claude()
+    async with opened as runtime:
+        for row in range(40):
+            await runtime.generate(
+                [{"role": "system", "content": document(0)}, user(f"{row} " * 900)]
+            )
+    assert [usage.cached_tokens for _, usage in provider.bills] == [0] + [4000] * 39
+    assert not any(usage.cache_write_tokens for _, usage in provider.bills[10:])
+
+
+async def test_writes_that_are_never_read_stop_and_begin_again_with_conversations(virtual_time):
+    provider, opened = claude()
+    async with opened as runtime:
+        for number in range(30):
+            await runtime.generate(conversation(number, 0))
+        assert 0 < written(provider) < 9 * 4010 and not marks_in(provider.requests[-1])
+        for number in range(30, 50):
+            await runtime.generate(conversation(number, 0))
+            reply = await runtime.generate(conversation(number, 1))
+    assert reply.usage.cached_tokens > 4000
+
+
+async def test_marks_change_neither_the_text_nor_the_callers_messages(virtual_time):
+    provider, opened = claude()
+    text = "é🌊 line\n" * 2000 + " \n\n\n" + "Question {}?\n\n  \n"
+    async with opened as runtime:
+        for number in range(4):
+            messages = [user([{"type": "text", "text": text.format(number)}])]
+            before = deepcopy(messages)
+            await runtime.generate(messages)
+            blocks = provider.requests[-1].body["messages"][0]["content"]
+            assert messages == before and all(each["text"].strip() for each in blocks)
+            assert "".join(each["text"] for each in blocks) == text.format(number)
+    assert provider.bills[-1][1].cached_tokens > 3500
+
+
+@pytest.mark.parametrize(
+    ("request_", "settings", "marks"),
+    [
+        (ChatRequest({"messages": conversation(0, 1), "max_tokens": 9}, "anthropic"), {}, 0),
+        (ChatRequest({"messages": conversation(0, 1), "cache_control": MARK}), {}, 1),
+        (
+            [user([{"type": "text", "text": document(0), "cache_control": MARK}]), user("Hm?")],
+            {},
+            1,
+        ),
+        (conversation(0, 1), {"cache_marks": False}, 0),
+        (conversation(0, 1), {"params": {"cache_control": MARK}}, 1),
+        (conversation(0, 1), {"drop_params": ["cache_control"]}, 0),
+        (conversation(0, 1), {"dialect": "openai"}, 0),
+        ("Hi", {}, 0),
+    ],
+)
+async def test_none_are_added_where_someone_else_has_decided(
+    virtual_time, request_, settings, marks
+):
+    provider, opened = claude(**settings)
+    async with opened as runtime:
+        await runtime.generate(request_)
+    assert marks_in(provider.requests[0]) == marks
+
+
+async def test_a_fallback_gets_no_marks_that_were_meant_for_claude(virtual_time):
+    a, b = Provider(default=Fail(404)), Provider()
+    async with running({"a": a, "b": b}, endpoints={"a": {"dialect": "anthropic"}}) as runtime:
+        await runtime.generate(conversation(0, 1), model="a")
+    assert marks_in(a.requests[0]) and b.requests[0].body["messages"] == conversation(0, 1)
+
+
+async def test_a_server_that_refuses_marks_is_sent_none(virtual_time):
+    def answer(request):
+        refusal = Fail(400, "messages.0.content.0.cache_control: Extra inputs are not permitted")
+        return refusal if marks_in(request) else Answer("ok")
+
+    provider = Provider(default=answer)
+    async with running({"a": provider}, endpoints={"a": {"dialect": "anthropic"}}) as runtime:
+        for turn in range(3):
+            await runtime.generate(conversation(0, turn))
+    assert len(provider.requests) == 4
+
+
+async def test_an_endpoint_of_chat_completions_can_ask_for_marks(virtual_time):
+    provider, opened = claude(dialect="openai", cache_marks=True)
+    async with opened as runtime:
+        await runtime.generate(conversation(0, 1))
+    [part] = provider.requests[0].body["messages"][-1]["content"]
+    assert part == {"type": "text", "text": "And?" * 200, "cache_control": MARK}
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "hosted", "cache_marks"),
+    [
+        ({"base_url": "https://api.openai.com/v1"}, True, None),
+        ({"base_url": "https://api.openai.com/v1", "hosted": False}, False, None),
+        ({"base_url": "https://openrouter.ai/api/v1", "upstream_model": "anthropic/x"}, True, True),
+        ({"base_url": "https://openrouter.ai/api/v1", "upstream_model": "qwen/x"}, True, None),
+        ({"base_url": "http://gpu:8000/v1"}, None, None),
+        ({"base_url": "http://gpu:8000/v1", "price": {"input": 0, "output": 0}}, None, None),
+        ({"base_url": "http://proxy/v1", "price": {"input": 1, "output": 2}}, True, None),
+    ],
+)
+def test_what_an_endpoint_is_follows_from_its_address_and_price(endpoint, hosted, cache_marks):
+    loaded = seawall.load_config({"endpoints": {"a": endpoint}}).endpoints["a"]
+    assert (loaded.hosted, loaded.cache_marks) == (hosted, cache_marks)
