@@ -24,7 +24,9 @@ class WorkingSetTuning(Struct, frozen=True):
     longest_pause: float = 10.0  # but not for one of more answers than this, or the server idles.
     remembered: int = 4096  # The turns whose ends are kept, to time those pauses.
     hit: float = 0.75  # Reading less than this share of the last turn's prompt is a miss.
-    least_round: int = 4  # A round is a turn of half the tasks, at least this many, or so many misses.
+    least_round: int = (
+        4  # A round is a turn of half the tasks, at least this many, or so many misses.
+    )
     spare: float = 0.9  # A task is let in only up to this share, as those inside grow.
     growth: float = 1.1  # Of the room in each round, until it nears what was too much,
     probe: float = 1.005  # and from there.
@@ -35,6 +37,7 @@ class Place(Struct, gc=False):
     size: float  # Its prompt's tokens, as guessed.
     sent: float  # All that had been sent, with it.
     counted: int = 0  # Its prompt's tokens, by the server.
+    ended_at: float = inf
     until: float = inf
 
 
@@ -47,7 +50,7 @@ class WorkingSet(Limiter):
         self._used = self._sent = self._cut_at = 0.0
         self._open = 0
         self._paused: OrderedDict[int, Place] = OrderedDict()  # By the key of the whole prompt.
-        self._ended: OrderedDict[int, float] = OrderedDict()  # The same keys, for longer.
+        self._ended: OrderedDict[int, Place] = OrderedDict()  # Those, and the ones that lapsed.
         self._pauses: deque[float] = deque(maxlen=tuning.pauses)
         self._entered_at = -inf
         self._too_much = inf
@@ -58,14 +61,14 @@ class WorkingSet(Limiter):
     def wait(self, claim: Claim, now: float) -> float:
         if self.room == inf or not self._open or not _has_place(claim):
             return 0.0
-        tuning, last = self._tuning, self._last_turn(claim, now)
+        self._lapse(now)
+        tuning, key = self._tuning, self._last_turn(claim)
+        own = self._paused.get(key) if key else None
         wanted = self._used + claim.demand.prompt_tokens
-        if last is None and wanted <= tuning.spare * self.room:
+        if wanted - own.size <= self.room if own else wanted <= tuning.spare * self.room:
             return 0.0
-        if last is not None:
-            if wanted - self._paused[last].size <= self.room:
-                return 0.0
-            self._used -= self._paused.pop(last).size  # or the others would lose theirs too
+        if key:  # It gives up its place at once, or the others would lose theirs too.
+            self._leave(key)
         self._has_held = True
         lapses_at = next(iter(self._paused.values())).until if self._paused else inf
         return min(lapses_at, self._entered_at + tuning.turnover) - now
@@ -73,32 +76,41 @@ class WorkingSet(Limiter):
     def audience(self, claim: Claim, now: float) -> Audience:
         return APART
 
-    def _last_turn(self, claim: Claim, now: float) -> int | None:
+    def _lapse(self, now: float) -> None:
         paused = self._paused
         while paused and next(iter(paused.values())).until <= now:
             self._used -= paused.popitem(last=False)[1].size
+
+    def _last_turn(self, claim: Claim) -> int | None:
         keys = (each.key for each in reversed(claim.payload.outline.prefixes))
-        return next((key for key in keys if key in paused), None)
+        return next((key for key in keys if key in self._ended), None)
+
+    def _leave(self, key: int) -> Place:
+        if place := self._paused.pop(key, None):
+            self._used -= place.size
+        return self._ended.pop(key)
 
     def take(self, ticket: Ticket, now: float) -> None:
         if not _has_place(claim := ticket.claim):
             return
-        key, size = self._last_turn(claim, now), claim.demand.prompt_tokens
-        self._time_pause(claim)
-        last = None if key is None else self._paused.pop(key)
+        self._lapse(now)
+        key, size, began = self._last_turn(claim), claim.demand.prompt_tokens, claim.demand.began
+        was_inside, last = key in self._paused, self._leave(key) if key else None
         self._open += 1
         self._sent += size
-        self._used += size - (last.size if last else 0)
-        if last is None or self._used > self.room:
+        self._used += size
+        if not was_inside or self._used > self.room:
             self._entered_at = now
-        ticket.receipts[self] = Place(size, self._sent), last
-
-    def _time_pause(self, claim: Claim) -> None:
-        for prefix in reversed(claim.payload.outline.prefixes):
-            if (ended := self._ended.pop(prefix.key, None)) is not None:
-                pause = claim.demand.began - ended
-                is_short = pause < self._tuning.longest_pause * self._latency.typical
-                return self._pauses.append(max(pause, 0.0) * is_short)
+        if last:
+            pause = max(0.0, began - last.ended_at)
+            self._pauses.append(
+                pause * (pause < self._tuning.longest_pause * self._latency.typical)
+            )
+        # One that came back in time is evidence, even if it then waited for another limit.
+        ticket.receipts[self] = (
+            Place(size, self._sent),
+            last if last and began < last.until else None,
+        )
 
     def observe(self, outcome: Outcome, now: float) -> None:
         if (receipt := outcome.ticket.receipts.get(self)) is None:
@@ -106,14 +118,15 @@ class WorkingSet(Limiter):
         (place, last), usage, tuning = receipt, outcome.usage, self._tuning
         key = outcome.ticket.payload.outline.prefixes[-1].key
         self._open -= 1
-        if outcome.ending is not ANSWERED or usage.estimated or key in self._paused:
+        if outcome.ending is not ANSWERED or usage.estimated or key in self._ended:
             self._used -= place.size
             return
         pauses = sorted(self._pauses) or [0.0]
+        place.counted, place.ended_at = usage.input_tokens, now
         place.until = now + pauses[len(pauses) * 9 // 10] + self._latency.typical
-        place.counted, self._paused[key], self._ended[key] = usage.input_tokens, place, now
+        self._paused[key] = self._ended[key] = place
         if len(self._ended) > tuning.remembered:
-            self._ended.popitem(last=False)
+            self._leave(next(iter(self._ended)))
         if last and last.sent > self._cut_at:
             is_hit = usage.cached_tokens >= tuning.hit * last.counted
             (self._hits if is_hit else self._misses).append(place.sent - last.sent)
