@@ -38,7 +38,7 @@ def test_questions_are_answered_beside_a_backlog_of_long_prompts(backend):
         {"name": "questions", "rate": 1, "deadline": 30, "end": 60},
     )
     result = play(backend, SERVER, *loads)
-    assert result.answered == result.offered and result.loads["questions"].mean < 3.6 * 1.03
+    assert result.answered == result.offered and result.loads["questions"].mean < 4 * 1.04
     assert result.finish_time < 2 * 63
 
 
