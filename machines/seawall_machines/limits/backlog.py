@@ -69,7 +69,7 @@ class BacklogWindow(Limiter):
         self._seconds = 0.0  # Of the slowest answer of the last round.
         self._samples: list[tuple[float, float, float, float]] = []  # Loads, seconds and work.
         self._lightest: Round | None = None
-        self._idle = 1 / tuning.steepest  # The idle pace, as a share of that round's.
+        self._idle = 1 / 3  # The idle pace as a share of that round's, as if three calls had queued.
         self._before_cut: Round | None = None
         self._strain = 0.0  # The most that an urgent call has used lately of its `urgent_share`.
         self._is_full = False  # Whether the server has ever been found to be.
