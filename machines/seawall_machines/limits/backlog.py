@@ -10,6 +10,7 @@ present load through the lightest one meets no load at all.
 
 from collections.abc import Callable
 from math import inf, log, sqrt
+from statistics import fmean
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -30,7 +31,7 @@ class BacklogTuning(Struct, frozen=True):
     first: float = 2048.0  # Tokens, of uncached prompts and their answers.
     fewest: int = 2  # So many calls may always be open.
     alone: float = 5.0  # At this slowdown a server that batches is at 80% of its best speed,
-    beside: float = 2.5  # and at this one 60%, which holds while more urgent calls come too,
+    beside: float = 2.0  # and at this one half, which holds while more urgent calls come too,
     lasts: float = 60.0  # and for this long after the last.
     urgent_share: float = (
         0.5  # A server that is slowed must answer those in this share of their time.
@@ -38,7 +39,6 @@ class BacklogTuning(Struct, frozen=True):
     usual_round: int = 8  # A round is half of the answers so far, up to this,
     largest_round: int = 32  # or half of the open calls, up to this.
     apart: float = 1.5  # Loads must differ by this much for their paces to be compared.
-    steepest: float = 4.0  # The idle pace is at most this much faster than the lightest load's.
     doubt: float = 0.1  # Of the slowdown at the lightest load, in each round that is spent there.
     least_gain: float = (
         0.3  # A cut helped if speed rose by at least this power of the fall in load.
@@ -49,6 +49,7 @@ class BacklogTuning(Struct, frozen=True):
 class Round(NamedTuple):
     load: float  # The mean of the open work as each call began and ended.
     pace: float
+    calls: float  # The load, in calls of the size of these.
 
 
 def is_backlog(claim: Claim) -> bool:
@@ -67,9 +68,13 @@ class BacklogWindow(Limiter):
         self._open, self._calls, self._answers = 0.0, 0, 0
         self._urgent_at = self._quiet_since = -inf
         self._seconds = 0.0  # Of the slowest answer of the last round.
-        self._samples: list[tuple[float, float, float, float]] = []  # Loads, seconds and work.
+        self._samples: list[
+            tuple[float, ...]
+        ] = []  # Each call's two loads, size, seconds and work.
         self._lightest: Round | None = None
-        self._idle = 1 / 3  # The idle pace as a share of that round's, as if three calls had queued.
+        self._idle = (
+            1 / 3
+        )  # The idle pace as a share of that round's, as if three calls had queued.
         self._before_cut: Round | None = None
         self._strain = 0.0  # The most that an urgent call has used lately of its `urgent_share`.
         self._is_full = False  # Whether the server has ever been found to be.
@@ -77,7 +82,8 @@ class BacklogWindow(Limiter):
     def wait(self, claim: Claim, now: float) -> float:
         if self._calls < self._tuning.fewest or not is_backlog(claim) or self._is_limited():
             return 0.0
-        wanted = (self._open + _size(claim)) / self.window
+        # To the nearest call, or a window of a few could never grow.
+        wanted = (self._open + _size(claim) / 2) / self.window
         if wanted <= 1:
             return 0.0
         period = max(self._tuning.silence, 2 * self._seconds)
@@ -110,14 +116,15 @@ class BacklogWindow(Limiter):
         if outcome.ending is not ANSWERED or outcome.seconds <= 0 or self.window == inf:
             return
         self._quiet_since, tuning = now, self._tuning
-        self._samples.append((load, self._open + size, outcome.seconds, outcome.usage.work))
+        self._samples.append((load, self._open + size, size, outcome.seconds, outcome.usage.work))
         self._answers += 1
         size = max(min(tuning.usual_round, self._answers / 2), self._calls / 2, tuning.fewest)
         if len(self._samples) >= min(size, tuning.largest_round):
-            began, ended, seconds, work = zip(*self._samples, strict=True)
+            began, ended, sizes, seconds, work = zip(*self._samples, strict=True)
             self._samples, self._seconds = [], max(seconds)
-            load = sum(began + ended) / (2 * len(began))
-            self._adjust(Round(load, sum(seconds) / sum(work)), max(began), now)
+            load = fmean(began + ended)
+            current = Round(load, sum(seconds) / sum(work), load / fmean(sizes))
+            self._adjust(current, max(began), now)
 
     def _adjust(self, current: Round, heaviest: float, now: float) -> None:
         tuning, before = self._tuning, self._before_cut
@@ -146,9 +153,10 @@ class BacklogWindow(Limiter):
         tuning, lightest = self._tuning, self._lightest or current
         if current.load >= tuning.apart * lightest.load:
             if current.pace < lightest.pace:
-                lightest = Round(lightest.load, sqrt(lightest.pace * current.pace))
+                lightest = lightest._replace(pace=sqrt(lightest.pace * current.pace))
             slope = max(0.0, current.pace - lightest.pace) / (current.load - lightest.load)
-            idle = max(1 / tuning.steepest, 1 - slope * lightest.load / lightest.pace)
+            # At worst, the calls of the lightest load took turns.
+            idle = max(1 / lightest.calls, 1 - slope * lightest.load / lightest.pace)
             # One quick round proves too little to risk others' calls on.
             self._idle = min(idle, sqrt(idle * self._idle)) if is_wary else idle
         elif current.load * tuning.apart <= lightest.load:

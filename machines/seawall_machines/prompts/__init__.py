@@ -1,4 +1,1 @@
-"""How many tokens a call will use, and how a provider counts them. `limits` builds on it.
-
-It imports no other folder.
-"""
+"""How many tokens a call will use, how a provider counts them, and what its cache holds."""

@@ -10,16 +10,14 @@ from msgspec import Struct
 
 from ..config import EndpointConfig, Price
 from ..records import Usage
-from ..ticket import Caching, Demand, Marks, Payload, Prefix, Ticket
+from ..ticket import Caching, Demand, Marks, Payload, Ticket
 from ..tuning import Tuning
-from .index import LIFETIME, SHORTEST, Copy, Entry, PrefixIndex, is_held
-from .odds import LONE, SHARED, kind_of
+from .index import LIFETIME, SHORTEST, Copy, Entry, Place, PrefixIndex, is_held
+from .marks import worth_writing
+from .odds import LONE, kind_of
 
-HIT = 0.5  # Reading less than this share of what was expected is a miss.
-_QUESTION = 512  # Tokens. So little after a long text may be a question on it.
+_HIT = 0.5  # Reading less than this share of what was expected is a miss.
 _USUAL_PRICE = Price(input=1.0, output=5.0, cached_input=0.1, cache_write=1.25)  # in proportion
-
-Place = tuple[Prefix, Entry]
 
 
 class Saving(Struct, frozen=True, gc=False):
@@ -28,7 +26,7 @@ class Saving(Struct, frozen=True, gc=False):
     work: float = 1.0
     bill: float = 1.0
     share: float = 0.0  # of recent prompts, that had the same prefix
-    written: float = 0.0  # tokens lately, where none of this prompt is cached and room is short
+    written: float = 0.0  # the tokens lately sent to a server of one's own that has none of it
 
 
 NO_SAVING = Saving()
@@ -132,30 +130,17 @@ class Cache:
             copy.used_at = now
 
     def _mark(self, ticket: Ticket, found: list[Place], now: float) -> None:
-        """Mark what it can read, and what it pays to write. That is four places at most."""
-        pays, outline, read = self._index.odds.pays, ticket.payload.outline, list[Place]()
-        places, breaks = [], frozenset[int]()
+        outline, read, uncached = ticket.payload.outline, list[Place](), list[Place]()
+        breaks = frozenset[int]()
         for prefix, entry in found:
             copy = entry.copies.get(self._name)
             if copy and copy.breaks is not None and is_held(copy, ticket.payload, now):
                 read, breaks = [(prefix, entry)], copy.breaks
                 break
-            if prefix.is_break:
-                places.append((prefix, entry))
-        shared = [each for each in places if each[1].prompts > 1][:1]
-        if shared and shared[0][1].prompts == 2:
-            shared *= shared[0][1].kind == SHARED and pays(SHARED, self._price)
-        written = shared
-        # Tasks' turns come in step with their answers, but lone questions may all come at once.
-        kind = kind_of(outline)
-        if pays(kind, self._price, len(self._lone) if kind == LONE else 0):
-            # On the way to its end, other places cost nothing: its instructions, and its document.
-            near = found[0][0].tokens - _QUESTION if kind == LONE else inf
-            document = [each for each in places[1:] if each[0].tokens > near][-1:]
-            opening = [each for each in places if each[0].key == outline.opening]
-            written = places[:1] + (shared or document) + opening
-            if kind == LONE:
-                self._lone.add(ticket)
+            uncached.append((prefix, entry))
+        written = worth_writing(uncached, outline, self._index.odds, self._price, len(self._lone))
+        if written and written[0] == found[0] and kind_of(outline) == LONE:
+            self._lone.add(ticket)
         breaks |= {prefix.offset for prefix, _ in written if prefix.is_inside}
         if ends := frozenset(prefix.offset for prefix, _ in read + written):
             ticket.marks = Marks(ends, breaks)
@@ -179,7 +164,7 @@ class Cache:
         read, written = usage.cached_tokens, usage.cache_write_tokens
         self.has_been_written |= written > 0
         if ticket.expected_read:
-            self.is_read = read >= HIT * ticket.expected_read
+            self.is_read = read >= _HIT * ticket.expected_read
         elif read:
             self.is_read = True
         known = self._index.known(ticket.demand, ticket.payload, now)

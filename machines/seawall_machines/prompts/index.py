@@ -37,6 +37,9 @@ class Entry(Struct):
     is_unread: bool = False  # No prompt has come for it since then.
 
 
+Place = tuple[Prefix, Entry]
+
+
 class PrefixIndex:
     def __init__(self, most: int = _MOST_ENTRIES) -> None:
         self.entries: OrderedDict[int, Entry] = OrderedDict()  # The least recently used is first.
@@ -44,7 +47,7 @@ class PrefixIndex:
         self._most = most
         self._prompts = 0
 
-    def known(self, demand: Demand, payload: Payload, now: float) -> list[tuple[Prefix, Entry]]:
+    def known(self, demand: Demand, payload: Payload, now: float) -> list[Place]:
         """Its prefixes that have been seen lately, longest first."""
         if demand.prompt_tokens < SHORTEST:
             return []
@@ -55,7 +58,7 @@ class PrefixIndex:
             if (entry := entries.get(prefix.key)) and entry.used_at > since
         ]
 
-    def add(self, payload: Payload, now: float) -> list[tuple[Prefix, Entry]]:
+    def add(self, payload: Payload, now: float) -> list[Place]:
         """All its prefixes, longest first. A call counts once, however many attempts it makes."""
         entries, since = self.entries, now - LIFETIME
         is_new, payload.is_indexed = not payload.is_indexed, True

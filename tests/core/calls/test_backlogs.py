@@ -46,8 +46,8 @@ def test_questions_are_answered_beside_a_backlog_of_long_prompts(backend):
     ("settings", "first", "sent"),
     [
         ({}, Answer("ok", delay=2), [3, False]),
-        ({"hosted": True}, Answer("ok", delay=2), [9, True]),
-        ({"max_concurrency": 100}, Answer("ok", delay=2), [9, True]),
+        ({"hosted": True}, Answer("ok", delay=2), [20, True]),
+        ({"max_concurrency": 100}, Answer("ok", delay=2), [20, True]),
         ({}, Answer("ok", delay=2, headers=HEADERS), [3, True]),
     ],
 )
@@ -56,8 +56,8 @@ async def test_only_an_unknown_server_makes_a_backlog_earn_its_place(
 ):
     provider = Provider(default=first)
     async with running({"a": provider}, endpoints={"a": settings}) as runtime:
-        await backlog(runtime, 9)
-    assert [sent_by(provider, 1), sent_by(provider, 3) == 9] == sent
+        await backlog(runtime, 20)
+    assert [sent_by(provider, 1), sent_by(provider, 3) == 20] == sent
 
 
 async def test_a_server_that_rejects_calls_needs_no_such_caution(virtual_time):

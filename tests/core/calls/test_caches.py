@@ -1,7 +1,10 @@
 """Calls go where their prompts are cached, and ask for them to be where that pays."""
 
+import gc
+import weakref
 from collections import Counter
 from copy import deepcopy
+from random import Random
 
 import anyio
 import pytest
@@ -13,6 +16,10 @@ from tests.support import Stopwatch, read, running, together
 
 MARK = {"type": "ephemeral"}
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
+
+
+class Messages(list):
+    """Unlike a list, it can be watched by a weak reference."""
 
 
 def document(number, tokens=4000):
@@ -283,3 +290,35 @@ async def test_an_endpoint_of_chat_completions_can_ask_for_marks(virtual_time):
 def test_what_an_endpoint_is_follows_from_its_address_and_price(endpoint, hosted, cache_marks):
     loaded = seawall.load_config({"endpoints": {"a": endpoint}}).endpoints["a"]
     assert (loaded.hosted, loaded.cache_marks) == (hosted, cache_marks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+async def test_no_prompt_is_kept_however_its_call_ends(virtual_time, seed):
+    rng, prompts = Random(seed), []
+    troubled = Behaviour(like="anthropic", slots=3, fail_share=0.2, hang_share=0.05, cut_share=0.1)
+    providers = {name: Provider(behaviour=troubled, record=False, seed=seed) for name in "abc"}
+    endpoints = {name: {"model": "chat", "dialect": "anthropic"} for name in providers}
+
+    async def call():
+        messages = Messages(conversation(rng.randrange(6), rng.randrange(3)))
+        messages.append(user(f"{rng.random()}?"))
+        prompts.append(weakref.ref(messages))
+        request = ChatRequest({"messages": messages})
+        options = {"request_class": rng.choice(["foreground", "background"]), "timeout": 60}
+        with anyio.move_on_after(rng.expovariate(0.2)):
+            is_stream = rng.random() < 0.5
+            await (
+                read(runtime.stream(request, **options))
+                if is_stream
+                else runtime.generate(request, **options)
+            )
+            return True
+
+    async with running(providers, endpoints=endpoints) as runtime:
+        answered = (await together(200, call, every=0.05)).count(True)
+        await anyio.sleep(100)  # Timers hold their calls until they are due.
+        await runtime.generate("Hi")
+        gc.collect()
+        # An endpoint's last error may keep the call that met it.
+        assert 20 < answered < 200 and sum(each() is not None for each in prompts) <= 3
