@@ -72,6 +72,7 @@ TRIALS = {
     "newest_when_stuck": kind("batch, poisoned 500s"),
     "passing": day("cached-agents", "of the attainable", declared=True),
     "reserve": day("shared-limit", "foreground p95", declared=True, share=0.05),
+    "standing_queues": day("provisioned", "mean"),
     "circuit": day("outage", "of the load sent"),
     "tolerance": day("overloaded", "fault p50"),
     "relapses": day("flapping", "calls an answer"),

@@ -107,6 +107,7 @@ def pool_then_limit(rate=10, limit=5, share=0.15, window=None):
         {"like": "azure"},
         {"rate": 20},
         {"rate": 5.5},
+        {"rate": 4.5},  # which it could nearly all take, so a wait does buy something
         {"rate": 1.6, "capacity": 1},
         {"rate": 40, "capacity": 25},
     ]
@@ -123,7 +124,8 @@ def provisioned(rate=8, capacity=5, like="openai"):
     )
 
     def used(run):
-        return (run.result.answered - run.result.endpoints["fallback"].calls) / (capacity * length)
+        by_primary = run.result.answered - run.result.endpoints["fallback"].calls
+        return by_primary / min(capacity * length, run.result.offered)
 
     figures = latency("mean", most=2.6), Figure("of the capacity used", used, least=0.95)
     return given, [answered(least=1), *figures, calls()]

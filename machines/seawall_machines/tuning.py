@@ -40,6 +40,7 @@ class Tuning(Struct, frozen=True, kw_only=True):
     guessed_deadlines: bool = True
     passing: bool = True
     reserve: bool = True
+    standing_queues: bool = True  # a call goes to its fallback, and does not join one
     begun_first: bool = True
     # Caches.
     affinity: bool = True

@@ -161,6 +161,7 @@ def pauses(history):
                 for _, each in call.attempts
                 if each.endpoint == attempt.endpoint and each.error
             )
+            holds_others &= not _may_be_noise(history, attempt, when)
             host = re.search(r"\[(h\d+)\]", error.message)[1]
             cleared = _copy_answered(history, attempt.endpoint, when) if call.is_poisoned else inf
             for request in history.requests[host]:
@@ -170,6 +171,14 @@ def pauses(history):
                 )
                 if is_held and when < request.at < min(when + error.wait_hint, cleared) - TINY:
                     yield f"{host} asked at {when} for {error.wait_hint} s; heard at {request.at}"
+
+
+def _may_be_noise(history, attempt, when):
+    """A 429 that comes after a pause has run its course need not start another."""
+    moves = [(at, c.new) for at, c in history.changes[attempt.endpoint] if c.machine == "overload"]
+    is_paused = any(abs(at - when) < TINY and new == "paused" for at, new in moves)
+    has_resumed = any(at <= when and new == "paced" for at, new in moves)
+    return attempt.error.subtype == "rate_limit" and has_resumed and not is_paused
 
 
 def _tenant(call):

@@ -325,6 +325,7 @@ class EndpointState:
             claim.failures > 0
             and health.blame.fails_several(in_flight > 0 and not health.open_for),
             glance.saving,
+            group.standing(self, claim, now),
         )
 
     def _too_large(self, claim: Claim) -> str:

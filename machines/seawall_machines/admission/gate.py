@@ -28,6 +28,7 @@ from .queue import Lane, LaneKey, Queue
 
 _RESERVE = 0.08  # Lower priorities leave this share of a limit, so that higher ones need not wait.
 _MOST_FAILURES = 3  # Requests that have failed more often than this share its lane.
+_ENOUGH = 3  # Where more calls come than it takes, so many waiting seldom leave an endpoint idle.
 _RECENT = 60.0  # A priority that has been silent for longer needs no reserve.
 
 
@@ -57,6 +58,7 @@ class Gate:
         self._tuning = tuning
         self._passed: list[Ticket] = []  # the large calls that others are now passing
         self._sent_at: dict[int, float] = {}  # by priority
+        self._formed_at: dict[float, float] = {}  # when each rank's queue last began
         self._tasks = Tasks()
 
     @property
@@ -98,6 +100,8 @@ class Gate:
 
     def enqueue(self, member: Member, ticket: Ticket, now: float) -> None:
         ticket.queued_at = now
+        if ticket.rank not in self.queue.order.ranks:
+            self._formed_at[ticket.rank] = now
         claim = member.claim(ticket, now)
         failures = min(claim.failures, _MOST_FAILURES)
         size_class = int(claim.cost.tokens).bit_length() // 2
@@ -248,6 +252,14 @@ class Gate:
                 if (wait := limiter.backlog(claim, line, now)) > 0:
                     likely, least = max(likely, wait), max(least, limiter.least_wait(claim, now))
         return likely, least
+
+    def standing(self, member: Member, claim: Claim, now: float) -> float:
+        """For how long its priority has had a queue, if that would not run dry without it."""
+        rank = claim.demand.priority
+        if rank not in self.queue.order.ranks or not self._tuning.standing_queues:
+            return 0.0
+        is_fed = self.ahead_of(member, claim, self.lanes_of(member)) >= _ENOUGH
+        return now - self._formed_at.get(rank, now) if is_fed else 0.0
 
     def ahead_of(self, member: Member, claim: Claim, lanes: Iterable[Lane]) -> int:
         """Calls that are held for a reason that would not hold this one are not ahead of it."""

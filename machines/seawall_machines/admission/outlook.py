@@ -33,6 +33,7 @@ class Outlook(Struct, frozen=True, gc=False):
     answered_at: float = -inf
     sheds_others: bool = False  # it fails some of all calls, so this one may only be unlucky
     saving: Saving = NO_SAVING  # by its cache
+    standing: float = 0.0  # how long it has had a queue that would keep it busy without this call
 
     @property
     def blocked(self) -> float:

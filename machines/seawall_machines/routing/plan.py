@@ -234,7 +234,9 @@ class Plan:
         stays_until = inf
         for model in models:
             if best := self._best_of(model, current, patience, now):
-                prompt = best.delay - best.backoff < max(spill_in, EPSILON)
+                # To join a queue that never drains would only send some later call to the fallback.
+                stood = 0.0 if best.endpoint is current else best.outlook.standing
+                prompt = best.delay - best.backoff < max(spill_in - stood, EPSILON)
                 is_down = best.is_down
                 if is_down and self.fallback_delay and best.down_since > -inf:
                     # It also waits for one probe, as the failures may have been others' own.

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from itertools import pairwise
+from statistics import fmean
 
 import pytest
 
-from seawall.lab import Behaviour, Limit, Provider
+from seawall.lab import Answer, Behaviour, Limit, Provider
 from tests.support import Stopwatch, running, together
 
 pytestmark = pytest.mark.slow
@@ -44,3 +45,24 @@ async def test_a_limit_under_such_429s_is_used_and_not_hammered(virtual_time):
         await steady(runtime, 600, 20, request_class="background")
         assert elapsed() < 1.5 * 600 / 5
     assert len(a.requests) < 1.25 * 600 / 0.85
+
+
+async def spilling(rate, count, **options):
+    """The seconds of each call that a primary with room for 5 a second answered."""
+    providers = {"a": Provider(default=Answer("ok", delay=1)), "b": Provider()}
+    async with running(providers, endpoints={"a": {"max_concurrency": 5}}) as runtime:
+        results = await steady(runtime, count, rate, model="a", fallbacks=["b"], **options)
+    return [seconds for reply, seconds in results if reply.model == "a"]
+
+
+async def test_a_queue_that_never_drains_is_kept_short_and_still_fills_the_endpoint(virtual_time):
+    seconds = await spilling(8, 480)
+    assert len(seconds) >= 0.98 * 5 * 60 and fmean(seconds) < 1.8
+
+
+async def test_a_burst_still_waits_for_its_own_model(virtual_time):
+    assert len(await spilling(1000, 10)) == 10
+
+
+async def test_background_work_waits_however_long_the_queue_has_stood(virtual_time):
+    assert len(await spilling(8, 80, request_class="background")) == 80
