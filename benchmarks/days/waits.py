@@ -138,13 +138,12 @@ def provisioned(rate=8, capacity=5, like="openai"):
         {"like": "anthropic"},
         {"like": "azure"},
         {"like": "bedrock"},
-        {"seconds": 5},
         {"seconds": 20},
         {"hint": False},
-        {"tpm": 200_000},
+        {"tpm": 1_000_000},
     ],
 )
-def uneven_batch(like=None, size=600, tpm=1_000_000, seconds=60, hint=True):
+def uneven_batch(like=None, size=600, tpm=200_000, seconds=60, hint=True):
     """A batch with prompts of 100 to 50,000 tokens, into a limit on tokens."""
     limit = {"input_tpm" if like == "anthropic" else "tpm": tpm}
     if like is None:

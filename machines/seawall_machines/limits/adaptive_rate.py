@@ -54,7 +54,9 @@ class Interval(Struct):
     accepted: float = 0.0
     calls: int = 0
     refunds: int = 0  # Other calls, which noise rejected.
-    held: int = 0  # The calls that had to wait for the rate.
+    left: float = 0.0  # What the allowance held as it began.
+    carried: tuple[float, float] = (0.0, 0.0)  # What earlier ones accepted, and their seconds.
+    held: float = 0.0  # The calls that had to wait for the rate, in calls of the mean size.
     idle: float = 0.0  # The time in which nobody was waiting.
     climb: float = 1.0  # How many times the usual length its climb has.
 
@@ -71,6 +73,8 @@ class AdaptiveRate(Bucket):
         self._depth = 0.0  # The most that the provider can take in one burst.
         self._measured = self._previous = inf
         self._best = 0.0
+        self._largest = 0.0
+        self._total, self._calls = 0.0, 0  # All that has been sent.
         self._climb_calls = tuning.climb_calls
 
     def sent(self, amount: float, idle: float, is_paced: bool = True) -> None:
@@ -80,16 +84,20 @@ class AdaptiveRate(Bucket):
         interval.accepted += amount
         interval.calls += 1
         interval.idle += idle
+        self._total, self._calls = self._total + amount, self._calls + 1
+        self._largest = max(self._largest, amount)
         if self.phase is _MEASURED and is_paced:
             self.level -= amount
             if not idle and self.level < amount:
-                interval.held += 1
+                interval.held += amount and amount * self._calls / self._total
                 self._set_rate(amount)
 
     def cut(self, amount: float, hint: float, now: float) -> None:
         """End the interval at a rejection, and measure it."""
         last, tuning = self._current, self._tuning
         self._last, self._current = last, Interval(now + hint)
+        # A hint runs out when there is room for its call. With none, there was room for some of it.
+        self._current.left = amount if hint else amount / 2
         last.pause = hint
         last.seconds = 0.0 if last.began is None else now + hint - last.began
         self._previous, self._measured = self._measured, min(self._measured, self.rate)
@@ -97,7 +105,7 @@ class AdaptiveRate(Bucket):
         self.level, self._at = 0.0, now
         if hint and self.rate < inf:  # There is room for the rejected call once the hint runs out.
             self.level = max(0.0, amount - hint * self.rate)
-        if self._previous < inf:
+        if self._previous < inf and not last.carried[1]:
             self._best = tuning.fade * max(self._best, self._previous)
 
     def cut_amid_noise(self, amount: float, now: float) -> None:
@@ -120,13 +128,14 @@ class AdaptiveRate(Bucket):
         # While callers were few, the allowance may have overflowed without being measured.
         if last.idle < last.seconds / 2:
             self.phase = _NEXT[self.phase, "measure"]
+            accepted, seconds = self._refilled()
             # A shallow allowance overflows during a pause, so also measure without the pause.
             sending = last.seconds - last.pause
-            is_long = sending > 0 and last.calls > tuning.few
+            is_long = sending > 0 and last.calls > tuning.few and not last.carried[1]
             sustained = (accepted - self._depth) / sending if is_long else 0.0
-            self._measured = max(accepted / last.seconds, sustained)
+            self._measured = max(accepted / seconds, sustained)
             trust = min(1.0, accepted / amount / tuning.few)  # With nothing to compare.
-            if self._previous < inf:
+            if self._previous < inf and not last.carried[1]:
                 self._measured = max(self._measured, tuning.deepest_cut * self._previous)
                 rates = (self._measured, self._previous, self._best)
                 trust = min(rates[:2]) / max(rates)
@@ -134,11 +143,24 @@ class AdaptiveRate(Bucket):
             self._climb_calls = max(tuning.least_calls, tuning.climb_calls * trust**3, calls)
         self._set_rate(amount)
 
+    def _refilled(self) -> tuple[float, float]:
+        """How much the allowance gained in the last interval, and over how many seconds.
+
+        Each end is uncertain by as much as calls differ in size. So an interval that is small
+        beside that is carried into the next.
+        """
+        last, mean = self._last, self._total / self._calls if self._calls else 1.0
+        amount = last.accepted + self._current.left - last.left + last.carried[0]
+        seconds = last.seconds + last.carried[1]
+        is_small = 0 < self._largest - mean > amount / self._tuning.few
+        self._current.carried = (amount, seconds) if is_small else (0.0, 0.0)
+        return max(amount, mean, 1.0), seconds
+
     def disregard(self, amount: float) -> None:
         """Take a rejected call out of the count, without ending the interval."""
         self._current.accepted -= amount
         if self._current.held:  # Only calls that get through are a reason to climb.
-            self._current.held -= 1
+            self._current.held = max(0.0, self._current.held - 1)
             self._set_rate(amount)
 
     def refund(self, amount: float) -> None:

@@ -114,3 +114,19 @@ def test_a_rate_that_only_one_tenant_has_met_holds_no_other():
     pace.reject(Rejection(9, 9, hint=1, tenant="b"), 0)
     take(pace, claim(tenant="b"))
     assert pace.wait(claim(tenant="c"), 0) > 0
+
+
+@seeded
+def test_it_finds_a_limit_on_tokens_from_calls_of_very_different_sizes(seed):
+    rng, rate, depth = Random(seed), 3000, 60_000
+    pace, now, level, at, rejected = Pace(0), 0.0, depth, 0.0, 0
+    for number in range(1, 1001):
+        size = round(100 * 500 ** rng.random())
+        now, _ = send(pace, claim(size, has_waited=True), now)
+        level, at = min(depth, level + (now - at) * rate), now
+        if level >= size:
+            level -= size
+        else:
+            rejected += 1
+            now += pace.reject(Rejection(number, number, size, (size - level) / rate), now) or 0
+    assert rejected < 70
