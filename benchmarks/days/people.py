@@ -23,9 +23,8 @@ SMALL |= {"output_tokens": 30, "per_output_token": 0.03}
 
 
 @day(
-    {},
-    {"server": "small", "size": 40, "prompt": 400, "rate": 0.25},
     variations=[
+        {"server": "small", "size": 40, "prompt": 400, "rate": 0.25},
         {"prompt": 1500, "size": 1500},
         {"prompt": 30_000, "size": 100, "rate": 0.3},
         {"rate": 4},

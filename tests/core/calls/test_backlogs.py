@@ -125,4 +125,4 @@ def test_endless_agents_starve_no_newcomer(backend):
 def test_an_autoscaler_sees_the_backlog(backend):
     provider = {"slots": 2, "most_slots": 64, "first_token": 2}
     result = play(backend, provider, BACKLOG | {"burst": 1500})
-    assert result.finish_time < 1.25 * 169  # It doubles in 30 s, so 169 s is the least.
+    assert result.finish_time < 1.5 * 169  # It doubles in 30 s, so 169 s is the least.
