@@ -30,7 +30,7 @@ SMALL |= {"output_tokens": 30, "per_output_token": 0.03}
         {"rate": 4},
         {"start": 40},
         {"server": "slots", "prompt": 300},
-    ],
+    ]
 )
 def people_first(server="batching", size=400, prompt=6000, rate=1, start=0):
     """Questions come while a backlog of long prompts fills a server of one's own."""

@@ -26,10 +26,16 @@ class Demand(Struct, frozen=True, gc=False):
     tenant: str | None = None
     weight: float = 1.0  # the tenant's
     is_granted: bool = False  # its tenant had a budget or a key, so it needs that tenant to last
+    max_wait: float = inf
 
     @property
     def deadline(self) -> float:
         return self.began + self.timeout
+
+    def spare_until(self, latency: float) -> float:
+        """Until when it can be held back by choice, and still be in no danger. 0 s is unknown."""
+        spare = min(self.timeout / 4, self.timeout - 2 * latency) if latency else self.timeout / 8
+        return self.began + min(spare, self.max_wait / 2)
 
     def last_start(self, latency: float) -> float:
         """The last moment at which the call is worth sending, where an answer takes that long.

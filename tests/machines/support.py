@@ -85,10 +85,10 @@ def sizes(seed, count, largest):
 
 
 class Endpoint(EndpointState):
-    """It has no slow start, so that a test's calls may all go at one instant."""
+    """It has no slow start or window, so that a test's calls may all go at one instant."""
 
     def __init__(self, group=None, without=(), **limits):
-        tuning = Tuning(**dict.fromkeys(("slow_start", *without), False))
+        tuning = Tuning(**dict.fromkeys(("slow_start", "backlog_window", *without), False))
         super().__init__("a", EndpointConfig(base_url="http://a", **limits), tuning, 0)
         self.join(group, 0)
 

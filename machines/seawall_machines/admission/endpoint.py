@@ -81,8 +81,8 @@ class EndpointState:
         if self.tuning.retry_budget:
             self._learned.append(RetryBudget(now))
         if self.tuning.warming:
-            self._learned.append(Warming(self.cache))
-        self._window = BacklogWindow(lambda: bool(self.group.throttle.advertised))
+            self._learned.append(Warming(self.cache, self.latency))
+        self._window = BacklogWindow(self.latency, lambda: bool(self.group.throttle.advertised))
         self._working_set = WorkingSet(self.latency)
         self._relist()
 

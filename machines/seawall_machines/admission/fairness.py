@@ -33,18 +33,18 @@ class Turns:
         self.standings: dict[str | None, Standing] = {}
         self._tuning = tuning
         self._weight = 0.0  # of those tenants
-        self._clock = 0.0  # A newcomer starts here. It moves with each turn, so nobody starves.
+        self.clock = 0.0  # A newcomer starts here. It moves with each turn, so nobody starves.
         self._front = 0.0  # the highest tag that has been served
 
     def join(self, demand: Demand) -> None:
         if (standing := self.standings.get(demand.tenant)) is None:
             if len(self.standings) > 2 * self.tenants + self._tuning.spare:
                 self.standings = {name: s for name, s in self.standings.items() if s.waiting}
-            standing = self.standings[demand.tenant] = Standing(self._clock)
+            standing = self.standings[demand.tenant] = Standing(self.clock)
         if standing.waiting:
             self._weight -= standing.weight
         else:
-            standing.tag = max(standing.tag, self._clock)  # Idle time earns no credit.
+            standing.tag = max(standing.tag, self.clock)  # Idle time earns no credit.
             self.tenants += 1
         self._weight += demand.weight
         standing.weight = demand.weight
@@ -65,8 +65,8 @@ class Turns:
         # A tenant whose endpoint was down has fallen behind, and may not make that up.
         self._front = max(self._front, standing.tag)
         standing.tag = self._front + turns / standing.weight
-        clock = max(self._clock, self._front) + turns / max(self._weight, standing.weight)
-        self._clock = min(clock, standing.tag)  # A newcomer never waits for this tenant's next.
+        clock = max(self.clock, self._front) + turns / max(self._weight, standing.weight)
+        self.clock = min(clock, standing.tag)  # A newcomer never waits for this tenant's next.
 
     def ahead_of(self, demand: Demand) -> int:
         """About how many of these calls would go before one more of that tenant's."""

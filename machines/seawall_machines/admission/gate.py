@@ -186,10 +186,12 @@ class Gate:
     def _hold_apart(self, ticket: Ticket, holders: list[Limiter]) -> None:
         """It waits with the others that its limiter holds, in their order, and blocks no more."""
         key = self.queue.lane_of[ticket].key
-        if key.holder not in holders:
-            return self.queue.move(ticket, key._replace(holder=holders[0]))
+        # A call with far less time to spare may be let go sooner, so it waits in another lane.
+        spare = int(min(ticket.demand.spare_until(0) - ticket.demand.began, 1e9) * 4).bit_length()
+        if key.holder not in [(each, spare) for each in holders]:
+            return self.queue.move(ticket, key._replace(holder=(holders[0], spare)))
         for lane in self.queue.members[key.member].values():
-            if lane.key.holder is key.holder and lane.key.rank <= key.rank:
+            if lane.key.holder == key.holder and lane.key.rank <= key.rank:
                 lane.is_passed = True
 
     def _close(

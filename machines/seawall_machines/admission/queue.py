@@ -154,15 +154,18 @@ class Queue:
         tags = [(*lane.due(), lane.key) for lane in lanes if lane.key.rank == rank]
         due = min(tag for tag, _, _ in tags)
         offers = [(flow, key) for tag, flow, key in tags if tag == due]
-        begun = [offer for offer in offers if offer[1].has_begun]
+        # Any tenant's may pass that has had no more than its share.
+        fair = max(due, self.order.ranks[rank].clock)
+        begun = [(flow, key) for tag, flow, key in tags if key.has_begun and tag <= fair]
         if begun:
             late = lateness(oldest := _oldest(begun))
             run = 2 ** (_STEEPNESS * (min(late, 1.0) - _EARLY)) if _EARLY < late < inf else 0
             if now >= oldest.cools_at:
                 run = max(run, self.order.tuning.lower_turn - 1)
-            if run and (self._begun_in_a_row < run or len(begun) == len(offers)):
+            new = [offer for offer in offers if not offer[1].has_begun]
+            if run and (self._begun_in_a_row < run or not new):
                 return oldest if late < _LOST else _newest(begun)
-            offers = [offer for offer in offers if not (run and offer[1].has_begun)]
+            offers = new if run else offers
         return _newest(offers) if lateness(oldest := _oldest(offers)) > _LATE else oldest
 
     def ahead_of(self, demand: Demand, calls: Iterable[tuple[float, int]]) -> int:

@@ -17,8 +17,7 @@ from msgspec import Struct
 
 from ..audience import APART, Audience
 from ..config import FOREGROUND
-from ..failures.errors import Effect
-from ..latency import CONGESTED
+from ..latency import CONGESTED, Latency
 from ..outcome import ANSWERED, Ending, Outcome
 from ..prompts.counting import Rule
 from ..ticket import Claim, Ticket
@@ -60,11 +59,14 @@ class BacklogWindow(Limiter):
     """Its receipt is a call's own work, and all that was open with it."""
 
     def __init__(
-        self, is_limited: Callable[[], bool], tuning: BacklogTuning = BacklogTuning()
+        self,
+        latency: Latency,
+        is_limited: Callable[[], bool],
+        tuning: BacklogTuning = BacklogTuning(),
     ) -> None:
         self.window = tuning.first
         self._is_limited = is_limited  # A provider that states limits refuses what it cannot take.
-        self._tuning = tuning
+        self._latency, self._tuning = latency, tuning
         self._open, self._calls, self._answers = 0.0, 0, 0
         self._urgent_at = self._quiet_since = -inf
         self._seconds = 0.0  # Of the slowest answer of the last round.
@@ -77,7 +79,7 @@ class BacklogWindow(Limiter):
         )  # The idle pace as a share of that round's, as if three calls had queued.
         self._before_cut: Round | None = None
         self._strain = 0.0  # The most that an urgent call has used lately of its `urgent_share`.
-        self._is_full = False  # Whether the server has ever been found to be.
+        self._is_full = False  # Whether more work has been seen to slow the server.
 
     def wait(self, claim: Claim, now: float) -> float:
         if self._calls < self._tuning.fewest or not is_backlog(claim) or self._is_limited():
@@ -87,7 +89,10 @@ class BacklogWindow(Limiter):
         if wanted <= 1:
             return 0.0
         period = max(self._tuning.silence, 2 * self._seconds)
-        return self._quiet_since + period * (int(log(wanted, 2)) + 1) - now
+        doubles_at = self._quiet_since + period * (int(log(wanted, 2)) + 1)
+        # Until the server is seen to slow, this is only caution, which must cost no answer.
+        spare_until = inf if self._is_full else claim.demand.spare_until(self._latency.typical)
+        return min(doubles_at, spare_until) - now
 
     def audience(self, claim: Claim, now: float) -> Audience:
         return APART
@@ -103,8 +108,6 @@ class BacklogWindow(Limiter):
         ticket.receipts[self] = size, self._open
 
     def observe(self, outcome: Outcome, now: float) -> None:
-        if outcome.error and outcome.effect is Effect.SLOW_DOWN:
-            self.window = inf
         if (receipt := outcome.ticket.receipts.get(self)) is None:
             if self._calls and outcome.ending in (ANSWERED, Ending.EXPIRED):
                 used = outcome.seconds / outcome.ticket.demand.timeout
@@ -113,7 +116,7 @@ class BacklogWindow(Limiter):
         size, load = receipt
         self._calls -= 1
         self._open -= size
-        if outcome.ending is not ANSWERED or outcome.seconds <= 0 or self.window == inf:
+        if outcome.ending is not ANSWERED or outcome.seconds <= 0:
             return
         self._quiet_since, tuning = now, self._tuning
         self._samples.append((load, self._open + size, size, outcome.seconds, outcome.usage.work))
@@ -135,11 +138,12 @@ class BacklogWindow(Limiter):
             ):
                 # Less work was no faster, so this is simply how fast the server now is.
                 self._lightest, self._idle, self.window = current, 1.0, before.load
+                self._is_full = False
         has_company = now - self._urgent_at < tuning.lasts
         slowdown = current.pace / self._idle_pace(current, has_company)
         room = tuning.alone / slowdown
         if has_company:
-            room = min(tuning.beside / slowdown, tuning.apart)
+            room = tuning.beside / slowdown
             if self._strain and slowdown > CONGESTED:
                 room = min(room, 1 / self._strain)
         self._strain *= 1 - tuning.doubt
@@ -147,7 +151,7 @@ class BacklogWindow(Limiter):
             self.window = max(self.window, heaviest * room)
         else:
             self.window = min(self.window, sqrt(min(self.window, heaviest) * current.load * room))
-            self._before_cut, self._is_full = self._before_cut or current, True
+            self._before_cut = self._before_cut or current
 
     def _idle_pace(self, current: Round, is_wary: bool) -> float:
         tuning, lightest = self._tuning, self._lightest or current
@@ -155,6 +159,7 @@ class BacklogWindow(Limiter):
             if current.pace < lightest.pace:
                 lightest = lightest._replace(pace=sqrt(lightest.pace * current.pace))
             slope = max(0.0, current.pace - lightest.pace) / (current.load - lightest.load)
+            self._is_full = current.pace > CONGESTED * lightest.pace
             # At worst, the calls of the lightest load took turns.
             idle = max(1 / lightest.calls, 1 - slope * lightest.load / lightest.pace)
             # One quick round proves too little to risk others' calls on.
@@ -169,7 +174,7 @@ class BacklogWindow(Limiter):
 
     def backlog(self, claim: Claim, line: Line, now: float) -> float:
         """A window that is still being earned is no reason to go elsewhere."""
-        if not (self._is_full and self.window < inf and is_backlog(claim)) or self._is_limited():
+        if not (self._is_full and is_backlog(claim)) or self._is_limited():
             return 0.0
         return turnover(max(self._tuning.fewest, self.window / _size(claim)), self._calls, line)
 

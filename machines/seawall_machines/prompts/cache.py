@@ -12,11 +12,13 @@ from ..config import EndpointConfig, Price
 from ..records import Usage
 from ..ticket import Caching, Demand, Marks, Payload, Ticket
 from ..tuning import Tuning
-from .index import LIFETIME, SHORTEST, Copy, Entry, Place, PrefixIndex, is_held
-from .marks import worth_writing
-from .odds import LONE, kind_of
+from .index import LIFETIME, RECENT, SHORTEST, Copy, Entry, Place, PrefixIndex, is_held
+from .marks import document_of, worth_writing
+from .odds import LONE, break_even, kind_of
 
 _HIT = 0.5  # Reading less than this share of what was expected is a miss.
+_WEIGHT = 0.2  # Of each hit or miss in their share,
+_FORGIVEN = 0.01  # which each call also moves so far back, or marks once stopped would stay so.
 _USUAL_PRICE = Price(input=1.0, output=5.0, cached_input=0.1, cache_write=1.25)  # in proportion
 
 
@@ -38,6 +40,7 @@ class Cache:
         self.has_been_written = False  # Only a provider that caches when asked says so.
         self._name, self._index, self._tuning = name, index, tuning
         self._written, self._written_at = 0.0, -inf
+        self._hits = 1.0  # Of the expected reads. A translation or a setting may spoil a prefix.
         self._lone: set[Ticket] = set()  # Lone questions under way whose ends are marked.
 
     def reconfigure(self, config: EndpointConfig) -> None:
@@ -46,6 +49,7 @@ class Cache:
         self._must_ask = is_anthropic or self._may_mark
         self._is_asked = "cache_control" in config.params  # for every prompt, by its operator
         self._may_mark &= self._tuning.cache_marks and "cache_control" not in config.drop_params
+        self._index.is_exact |= self._may_mark
         price = config.price if isinstance(config.price, Price) and config.price.input else None
         self._price = price if price and price.cached_input is not None else _USUAL_PRICE
         self._is_own = not config.hosted
@@ -85,7 +89,12 @@ class Cache:
             return Saving(written=self._written_by(now) * self._is_own)
         prefix, entry = longest
         size, price, output = demand.prompt_tokens, self._price, round(output)
-        warm, share = min(size, prefix.tokens), self._index.share(entry) * self._tuning.spreading
+        # A second copy costs money at a provider, so there it takes more to show that it is needed.
+        share = (
+            self._index.share(entry, RECENT // 5 if self._is_own else RECENT)
+            * self._tuning.spreading
+        )
+        warm = min(size, prefix.tokens)
         work = Usage(size, output, warm).work / Usage(size, output).work
         if self._is_own and price is _USUAL_PRICE:
             return Saving(work, work, share)  # What it costs is the time that others then lack.
@@ -138,7 +147,9 @@ class Cache:
                 read, breaks = [(prefix, entry)], copy.breaks
                 break
             uncached.append((prefix, entry))
-        written = worth_writing(uncached, outline, self._index.odds, self._price, len(self._lone))
+        self._hits += (1 - self._hits) * _FORGIVEN
+        least = break_even(self._price) / self._hits
+        written = worth_writing(uncached, outline, self._index.odds, least, len(self._lone))
         if written and written[0] == found[0] and kind_of(outline) == LONE:
             self._lone.add(ticket)
         breaks |= {prefix.offset for prefix, _ in written if prefix.is_inside}
@@ -157,14 +168,18 @@ class Cache:
             copy = entry.copies.get(self._name)
             if copy and copy.writer and (copy.writer is ticket or not self._must_ask):
                 copy.used_at, copy.writer, copy.tokens = now, None, prefix.tokens * scale
-        if known and known[0][1].kind is None and known[0][1].prompts == 1:
-            self._index.offer(known[0][1], kind_of(ticket.payload.outline))
+        if new := [(prefix, entry) for prefix, entry in known if entry.prompts == 1]:
+            outline, (_, whole) = ticket.payload.outline, new[0]
+            if not whole.is_whole:
+                whole.is_whole = True
+                self._index.offer(document_of(new, outline)[1], kind_of(outline))
 
     def learn(self, ticket: Ticket, usage: Usage, now: float) -> None:
         read, written = usage.cached_tokens, usage.cache_write_tokens
         self.has_been_written |= written > 0
         if ticket.expected_read:
             self.is_read = read >= _HIT * ticket.expected_read
+            self._hits += (self.is_read - self._hits) * _WEIGHT
         elif read:
             self.is_read = True
         known = self._index.known(ticket.demand, ticket.payload, now)

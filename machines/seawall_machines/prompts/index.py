@@ -15,7 +15,7 @@ from .odds import SHARED, Odds
 SHORTEST = 512  # Tokens. A shorter prompt gains too little from a cache to be looked up.
 LIFETIME = 300.0  # The shortest that providers promise, from the last use.
 _MOST_ENTRIES = 50_000
-_RECENT = 100  # A prefix's readers are counted among about this many of the latest prompts.
+RECENT = 100  # A prefix's readers are counted among about this many of the latest prompts.
 
 
 class Copy(Struct):
@@ -33,8 +33,8 @@ class Entry(Struct):
     prompts: int = 0  # That have begun with it.
     readers: float = 0.0  # The recent ones of those,
     counted_at: int = 0  # as of that prompt.
-    kind: int | None = None  # Of the bet that writing it is.
-    is_unread: bool = False  # No prompt has come for it since then.
+    bet: int | None = None  # The kind of bet that writing it is, until a prompt comes for it.
+    is_whole: bool = False  # It was all of a prompt that was answered.
 
 
 Place = tuple[Prefix, Entry]
@@ -44,6 +44,7 @@ class PrefixIndex:
     def __init__(self, most: int = _MOST_ENTRIES) -> None:
         self.entries: OrderedDict[int, Entry] = OrderedDict()  # The least recently used is first.
         self.odds = Odds()
+        self.is_exact = False  # Money is staked on its keys, so they must cover every character.
         self._most = most
         self._prompts = 0
 
@@ -75,28 +76,36 @@ class PrefixIndex:
                 entry.readers, entry.counted_at = self._readers(entry) + 1, self._prompts
             entries[prefix.key], entry.used_at = entry, now
             found.append((prefix, entry))
-        if is_new and (shared := next((each for _, each in found if each.prompts > 1), None)):
-            if shared.kind is None:
-                self.offer(shared, SHARED)
-            elif shared.is_unread:
-                self.odds.read(shared.kind)
-                shared.is_unread = False
+        if is_new:
+            self._settle_bets([entry for _, entry in found if entry.prompts > 1])
         while len(entries) > self._most or (
             entries and next(iter(entries.values())).used_at <= since
         ):
             entries.popitem(last=False)
         return found
 
+    def _settle_bets(self, shared: list[Entry]) -> None:
+        """A new prompt has those prefixes of earlier ones, longest first."""
+        won = next((entry for entry in shared if entry.bet is not None), None)
+        if won and won.bet is not None:
+            self.odds.read(won.bet)
+            won.bet = None
+        if shared and shared[0].prompts == 2 and not shared[0].is_whole:
+            self.offer(shared[0], SHARED)
+
     def offer(self, entry: Entry, kind: int) -> None:
-        entry.kind, entry.is_unread = kind, True
+        entry.bet = kind
         self.odds.offered(kind)
 
-    def share(self, entry: Entry) -> float:
-        """Of the recent prompts, those that began with it, besides the first."""
-        return max(0.0, self._readers(entry) - 1) / _RECENT
+    def share(self, entry: Entry, fewest: int) -> float:
+        """Of the recent prompts, those that began with it, besides the first.
+
+        At the start, it is as if there had been `fewest` others before.
+        """
+        return max(0.0, self._readers(entry) - 1) / min(RECENT, self._prompts + fewest)
 
     def _readers(self, entry: Entry) -> float:
-        return entry.readers * exp((entry.counted_at - self._prompts) / _RECENT)
+        return entry.readers * exp((entry.counted_at - self._prompts) / RECENT)
 
     def homes(self, demand: Demand, payload: Payload, now: float) -> list[str]:
         """The endpoints that have the most of that prompt."""

@@ -5,6 +5,7 @@ was written. So the odds of each kind of bet are known without placing it.
 """
 
 from collections import defaultdict
+from math import inf
 
 from msgspec import Struct
 
@@ -39,9 +40,14 @@ class Odds:
     def read(self, kind: int) -> None:
         self._records[kind].read += 1
 
-    def pays(self, kind: int, price: Price, unsettled: int = 0) -> bool:
+    def chance(self, kind: int, unsettled: int = 0) -> float:
         """With that many more under way, which nothing can have read yet."""
         record = self._records[kind]
-        extra = (price.cache_write or price.input) - price.input
-        saving = price.input - (price.input if price.cached_input is None else price.cached_input)
-        return saving * record.read >= extra * (record.offered + unsettled)
+        return record.read / (record.offered + unsettled)
+
+
+def break_even(price: Price) -> float:
+    """The chance of a read from which a write pays."""
+    extra = (price.cache_write or price.input) - price.input
+    saving = price.input - (price.input if price.cached_input is None else price.cached_input)
+    return extra / saving if saving > 0 else inf

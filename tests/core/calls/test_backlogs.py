@@ -6,7 +6,7 @@ import pytest
 
 from seawall import lab
 from seawall.lab import Answer, Fail, Hang, Provider
-from tests.support import running, together
+from tests.support import classes, running, together
 
 SERVER = {"like": "vllm", "first_token": 0.02, "output_tokens": 100, "noise": 0.15}
 BACKLOG = {"name": "backlog", "request_class": "background"}
@@ -60,11 +60,29 @@ async def test_only_an_unknown_server_makes_a_backlog_earn_its_place(
     assert [sent_by(provider, 1), sent_by(provider, 3) == 20] == sent
 
 
-async def test_a_server_that_rejects_calls_needs_no_such_caution(virtual_time):
+async def test_a_429_does_not_end_the_caution(virtual_time):
     provider = Provider(Fail(429), default=Answer("ok", delay=20))
     async with running({"a": provider}) as runtime:
         await backlog(runtime, 9)
-    assert sent_by(provider, 15) == 10
+    assert sent_by(provider, 15) == 4
+
+
+@pytest.mark.parametrize(
+    ("seconds", "settings"),
+    [
+        (12, {"timeout": 30}),
+        (25, {"timeout": 30}),
+        (12, {"timeout": 60}),
+        (100, {}),
+        (5, {"max_wait": 0}),
+    ],
+)
+async def test_caution_costs_no_call_its_answer(virtual_time, seconds, settings):
+    provider, policy = Provider(default=Answer("ok", delay=seconds)), {"priority": 50} | settings
+    async with running({"a": provider}, retry_policy=classes(low=policy)) as runtime:
+        count = 9 if settings.get("max_wait") == 0 else 100  # or it would wait for the slow start
+        replies = await together(count, lambda: runtime.generate("Hi" * 800, request_class="low"))
+    assert [reply.text for reply in replies] == ["ok"] * count
 
 
 async def test_a_healthy_server_soon_has_all_of_a_backlog(virtual_time):
@@ -101,13 +119,16 @@ def test_agents_take_turns_at_a_cache_that_cannot_hold_them_all(backend, holds, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("hints", [False, True])
+@pytest.mark.parametrize(
+    ("told", "waste"),
+    [({"hints": False}, 0.08), ({}, 0.08), ({"tenant": "user", "tenants": 100_000}, 0.2)],
+)
 @on_both
-def test_an_overload_refuses_tasks_at_their_first_turn(backend, hints):
+def test_an_overload_refuses_tasks_at_their_first_turn(backend, told, waste):
     provider = {"like": "openai", "rpm": 300, "enforced_over": 1, "first_token": 1}
-    tasks = {"rate": 2, "end": 200, "turns": 5, "turn_tokens": 20, "deadline": 15, "hints": hints}
+    tasks = {"rate": 2, "end": 200, "turns": 5, "turn_tokens": 20, "deadline": 15} | told
     result = play(backend, provider, tasks)
-    assert result.tasks_finished > 200 and result.wasted < 0.08 * result.answered
+    assert result.answered > 1000 and result.wasted < waste * result.answered
 
 
 @pytest.mark.slow

@@ -121,7 +121,7 @@ async def test_one_call_writes_a_document_for_all_that_come_with_it(virtual_time
 
 
 @pytest.mark.parametrize(
-    ("first", "timeout", "waits"), [(Hang(), 600, 7), (Hang(), 8, 2), (Fail(400), 600, 0)]
+    ("first", "timeout", "waits"), [(Hang(), 600, 7), (Hang(), 8, 1), (Fail(400), 600, 0)]
 )
 async def test_a_call_does_not_wait_long_for_a_writer_that_fails(
     virtual_time, first, timeout, waits
@@ -134,6 +134,32 @@ async def test_a_call_does_not_wait_long_for_a_writer_that_fails(
         await runtime.generate(document(0) + "Second?", timeout=timeout)
         assert round(elapsed()) == waits
         tasks.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize(("tokens", "seconds", "timeout"), [(190_000, 120, 600), (50_000, 10, 13)])
+async def test_no_call_is_lost_for_waiting_on_a_writer(virtual_time, tokens, seconds, timeout):
+    provider, numbers = Provider(default=Answer("ok", delay=seconds), record=False), iter(range(10))
+    prompt = document(0, tokens)
+    async with running({"a": provider}) as runtime:
+        for _ in range(2):
+            replies = await together(
+                5, lambda: runtime.generate(f"{prompt}{next(numbers)}?", timeout=timeout)
+            )
+            assert [reply.text for reply in replies] == ["ok"] * 5
+
+
+async def test_writers_that_keep_failing_do_not_put_the_rest_in_single_file(virtual_time):
+    provider, numbers = Provider(default=Fail(400, delay=3)), iter(range(20))
+    async with running({"a": provider}) as runtime:
+        await together(20, lambda: runtime.generate(document(0) + f"{next(numbers)}?"))
+    assert round(provider.arrivals[-1]) == 6
+
+
+async def test_a_hurried_call_does_not_wait_behind_a_patient_one(virtual_time):
+    provider, timeouts = Provider(default=Answer("ok", delay=6)), iter([600, 600, 8])
+    async with running({"a": provider}) as runtime:
+        await together(3, lambda: runtime.generate(document(0), timeout=next(timeouts)), every=0.01)
+    assert [round(at) for at in provider.arrivals] == [0, 1, 6]
 
 
 async def test_those_that_wait_for_a_writer_hold_back_no_other_call(virtual_time):
@@ -171,7 +197,8 @@ async def test_each_turn_on_claude_reads_the_last(virtual_time, dialect):
     ]
 
 
-async def test_an_agents_tool_results_are_cached(virtual_time):
+@pytest.mark.parametrize("result", ["Found. " * 20, "", " "], ids=["text", "empty", "blank"])
+async def test_an_agents_tool_results_are_cached(virtual_time, result):
     provider, opened = claude()
     messages = [{"role": "system", "content": document(0)}, user("Go.")]
     async with opened as runtime:
@@ -181,8 +208,8 @@ async def test_an_agents_tool_results_are_cached(virtual_time):
             function = {"name": "search", "arguments": "{}"}
             calls = [{"id": id, "type": "function", "function": function} for id in ids]
             messages.append({"role": "assistant", "content": None, "tool_calls": calls})
-            messages += [{"role": "tool", "tool_call_id": id, "content": id * 20} for id in ids]
-    assert reply.usage.cached_tokens == provider.bills[-2][1].input_tokens
+            messages += [{"role": "tool", "tool_call_id": id, "content": result} for id in ids]
+            assert not turn or reply.usage.cached_tokens == provider.bills[-2][1].input_tokens
 
 
 async def test_instructions_are_written_once_for_a_batch_whose_rows_differ(virtual_time):
@@ -206,6 +233,53 @@ async def test_writes_that_are_never_read_stop_and_begin_again_with_conversation
             await runtime.generate(conversation(number, 0))
             reply = await runtime.generate(conversation(number, 1))
     assert reply.usage.cached_tokens > 4000
+
+
+def with_a_reminder(number):
+    return [*conversation(0, number), user("Reminder: be brief.")]
+
+
+def with_text_for_the_last_turn(number):
+    *history, last = conversation(0, number + 1)
+    return [*history, user(f"Found for {number}. " * 40 + last["content"])]
+
+
+def with_a_late_instruction(number):  # which Anthropic's API has first
+    return [*conversation(0, number), {"role": "system", "content": f"It is {number} o'clock."}]
+
+
+def in_a_template(number):
+    return document(0).rstrip() + f"\nQuestion {number}?\nBe brief.\nCite it.\nAnswer:"
+
+
+def twice_each(number):
+    return document(number // 2) + f"Question {number}?"
+
+
+def with_a_changing_middle(number):
+    return [{"role": "system", "content": f"{'a' * 40_001}{number:04}{'b' * 40_000}"}, user("Hi")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("prompt", "most"),
+    [
+        (with_a_reminder, 0.2),
+        (with_text_for_the_last_turn, 0.25),
+        (with_a_late_instruction, 1.08),
+        (in_a_template, 0.15),
+        (twice_each, 0.7),
+        (with_a_changing_middle, 1.05),
+    ],
+)
+async def test_the_bill_of_common_prompts_as_a_share_of_the_uncached(virtual_time, prompt, most):
+    provider, opened = claude()
+    async with opened as runtime:
+        for number in range(60):
+            await runtime.generate(prompt(number))
+    usage = sum((usage for _, usage in provider.bills), Usage())
+    saved = 0.9 * usage.cached_tokens - 0.25 * usage.cache_write_tokens
+    assert 1 - saved / usage.input_tokens < most
 
 
 async def test_marks_change_neither_the_text_nor_the_callers_messages(virtual_time):

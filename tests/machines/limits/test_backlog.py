@@ -3,22 +3,25 @@
 from math import inf
 
 import pytest
+from msgspec.structs import replace
 
 from seawall_machines.latency import Latency
 from seawall_machines.limits.backlog import BacklogWindow
 from seawall_machines.limits.working_set import WorkingSet
 from seawall_machines.outcome import ANSWERED, Outcome
 from seawall_machines.records import Usage
-from seawall_machines.ticket import Claim, Cost
+from seawall_machines.ticket import Claim, Cost, Demand
 from tests.machines.support import call, claim, prompt, take
+
+PATIENT = replace(claim(400), demand=Demand(0, 0, inf, 400))
 
 
 def loads(seconds_at, rounds, has_people=False, window=None):
     """The calls that are open in each round, if all of them take `seconds_at` their number."""
-    window, now, seen = window or BacklogWindow(lambda: False), 0.0, []
+    window, now, seen = window or BacklogWindow(Latency(), lambda: False), 0.0, []
     for _ in range(rounds):
         tickets = []
-        while len(tickets) < 500 and window.wait(wanted := claim(400), now) <= 0:
+        while len(tickets) < 500 and window.wait(wanted := PATIENT, now) <= 0:
             tickets.append(take(window, wanted, now))
         if has_people:
             take(window, claim(priority=100), now)
@@ -45,7 +48,7 @@ def test_people_get_a_less_busy_server_than_a_backlog_alone_does(slope):
 
 
 def test_a_server_that_slows_for_its_own_reasons_is_not_left_idle():
-    window = BacklogWindow(lambda: False)
+    window = BacklogWindow(Latency(), lambda: False)
     loads(lambda _: 1, 8, window=window)
     assert loads(lambda _: 10, 8, window=window)[-1] == 500
 

@@ -2,7 +2,7 @@ import pytest
 
 from seawall_machines.config import Price
 from seawall_machines.prompts.index import LIFETIME, PrefixIndex
-from seawall_machines.prompts.odds import LONE, SHARED, Odds
+from seawall_machines.prompts.odds import LONE, SHARED, Odds, break_even
 from seawall_machines.prompts.tasks import Tasks
 from tests.machines.support import Endpoint, call, prompt
 
@@ -27,7 +27,7 @@ def test_a_call_counts_once_however_often_it_is_tried():
     index, payload = PrefixIndex(), prompt("a")
     for _ in range(3):
         [(_, entry)] = index.add(payload, 0)
-    assert (entry.prompts, index.share(entry)) == (1, 0)
+    assert (entry.prompts, index.share(entry, 0)) == (1, 0)
 
 
 @pytest.mark.parametrize("every", [1, 4, 50])
@@ -35,7 +35,7 @@ def test_a_prefixs_share_is_of_the_recent_prompts(every):
     index = PrefixIndex()
     for number in range(1001):
         found = index.add(prompt(number % every, number), 0)
-    assert index.share(found[-1][1]) == pytest.approx(1 / every, abs=0.01)
+    assert index.share(found[-1][1], 0) == pytest.approx(1 / every, abs=0.01)
 
 
 def test_a_small_call_is_never_outlined():
@@ -62,8 +62,8 @@ def test_a_write_pays_if_enough_of_its_kind_are_read(every, pays):
         odds.offered(LONE)
         if number % every == 0:
             odds.read(LONE)
-    assert odds.pays(LONE, CLAUDE) is pays and odds.pays(SHARED, CLAUDE)
-    assert odds.pays(LONE, Price(input=1, cached_input=0.5))
+    assert (odds.chance(LONE) >= break_even(CLAUDE)) is pays and odds.chance(SHARED) == 1
+    assert break_even(Price(input=1, cached_input=0.5)) == 0
 
 
 def test_examples_that_prompts_share_are_no_task():

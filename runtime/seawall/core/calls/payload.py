@@ -49,7 +49,9 @@ class ChatPayload(Payload):
     @cached_property
     def outline(self) -> Outline:
         try:
-            return outline_of(self._request)
+            ledger = self._ledger()
+            is_exact = ledger is not None and ledger.supervisor.index.is_exact
+            return outline_of(self._request, is_exact and self._request.dialect != MESSAGES)
         except (ValidationError, ValueError, RecursionError):  # its attempt will say what is wrong
             return Outline()
 

@@ -259,7 +259,15 @@ class Runtime:
             targets = ClosedList(targets or directory.config.fallback.fallbacks.get(model, []))
         timeout, now = options["timeout"] or policy.timeout, supervisor.timers.now()
         demand = Demand(
-            policy.priority, now, timeout, prompt_tokens, output_tokens, tenant, weight, is_granted
+            policy.priority,
+            now,
+            timeout,
+            prompt_tokens,
+            output_tokens,
+            tenant,
+            weight,
+            is_granted,
+            policy.max_wait,
         )
         home = None if session is None else supervisor.sessions.home(model, session)
         plan = Plan(directory, model, policy, demand, targets, home, supervisor.rng)

@@ -1,6 +1,7 @@
 """Asking a provider to cache a prompt, with `cache_control` on a request in the common form."""
 
 from collections.abc import Mapping
+from itertools import accumulate, pairwise
 from typing import Any
 
 from msgspec import Raw
@@ -36,18 +37,34 @@ def add_marks(body: Json, marks: Marks) -> None:
     """Nothing that the body holds is changed, as the caller or another attempt may share it."""
     if 0 in marks.ends and (tools := body.get("tools")):
         body["tools"] = [*tools[:-1], _marked(tools[-1])]
-    places, offset, messages = sorted(marks.breaks | marks.ends), 0, []
-    for message in body["messages"]:
-        start, offset = offset, offset + _length(message)
-        if inside := [place for place in places if start < place <= offset]:
-            message = _with_marks(message, start, inside, marks.ends)
-        messages.append(message)
+    places, messages = sorted(marks.breaks | marks.ends), [*body["messages"]]
+    offsets = [0, *accumulate(map(_length, messages))]
+    for number, (start, end) in enumerate(pairwise(offsets)):
+        if inside := [place for place in places if start < place < end]:
+            messages[number] = _with_marks(messages[number], start, inside, marks.ends - {end})
+    # Of several that end at one place, as empty results of tools do, the last is marked.
+    for end, number in {end: number for number, end in enumerate(offsets[1:])}.items():
+        if end and end in marks.ends:
+            messages[number] = _marked_at_end(messages[number])
     body["messages"] = messages
 
 
+def _marked_at_end(message: Json) -> Json:
+    """On its last part if it can be, as some servers of chat completions look nowhere else."""
+    parts = _parts(message)
+    if message.get("tool_calls") or not parts or not parts[-1].get("text", ".").strip():
+        return _marked(message)
+    return message | {"content": [*parts[:-1], _marked(parts[-1])]}
+
+
+def _parts(message: Json) -> list[Json]:
+    content = message.get("content") or []
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def _with_marks(message: Json, offset: int, places: list[int], ends: frozenset[int]) -> Json:
-    content, parts = message.get("content") or [], []
-    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+    parts = []
+    for part in _parts(message):
         start, offset = offset, offset + _length(part)
         # A tool's result is cached only whole, and a model's own words may be signed.
         if part.get("type") == "text" and message["role"] not in ("tool", "assistant"):

@@ -5,6 +5,7 @@ Only what the model reads as text counts, so a conversation has the same places 
 
 import re
 from collections.abc import Iterator
+from math import inf
 from typing import Any
 from zlib import crc32
 
@@ -23,16 +24,17 @@ _TURNS = ("messages", "input")  # the prompt's fields that come after its instru
 _INSTRUCTORS = ("system", "developer")
 _HOLDERS = ("content", "text", "output", "tool_calls", "function", "arguments", "input")
 _LONG = 2048  # characters, from which a text has places inside it too
-_LAST_PARAGRAPHS = 3  # A question that follows a document is seldom longer.
+_TAILS = {"\n\n": 3, "\n": 6}  # A question after a document seldom has more paragraphs or lines.
 _NEAR = 16_384  # characters, within which one of those is looked for
-_LAST_MESSAGES = 3
+_LAST_MESSAGES = 6  # Some programs rewrite their last turn or two in each prompt.
+_ENDS = 12  # the places that are kept at each end of one message
 _EXACT, _SAMPLED = 65_536, 512  # of more characters than the first, only the second are read
 _BLANK = re.compile(r"\s*\n")
 
 
-def outline_of(request: ChatRequest) -> Outline:
+def outline_of(request: ChatRequest, is_exact: bool = False) -> Outline:
     """A prompt of any length has a few dozen places at most, closest together at its ends."""
-    messages = [*_messages(request)]
+    messages, exact = [*_messages(request)], inf if is_exact else _EXACT
     spoke = [*map(_is_models, messages)]
     turns = [at for at in range(1, len(messages)) if spoke[at] and not spoke[at - 1]]
     opening = next((at for at, each in enumerate(messages) if not _instructs(each)), len(messages))
@@ -53,7 +55,7 @@ def outline_of(request: ChatRequest) -> Outline:
         # Most messages of a long conversation are these, which this spares the rest.
         if number not in ends and type(message) is dict and len(message) == 2:
             text = message.get("content")
-            if type(text) is str and 0 < len(text) <= _EXACT:
+            if type(text) is str and 0 < len(text) <= exact:
                 key, offset = hash((key, text)), offset + len(text)
                 continue
         inner: list[Prefix] = []
@@ -63,12 +65,12 @@ def outline_of(request: ChatRequest) -> Outline:
                 beside += MEDIA_TOKENS * CHARACTERS_A_TOKEN
             else:
                 if number in searched and len(piece) >= _LONG:
-                    inner += _inside(piece, key, offset, beside)
-                read = piece if len(piece) <= _EXACT else _sample(piece, len(piece), _NEAR)
+                    inner += _inside(piece, key, offset, beside, exact)
+                read = piece if len(piece) <= exact else _sample(piece, len(piece), _NEAR)
                 key, offset = hash((key, read)), offset + len(piece)
             if number in searched and piece:
                 inner.append(Prefix(key, (offset + beside) // CHARACTERS_A_TOKEN, offset))
-        prefixes += inner if len(inner) < 16 else inner[:8] + inner[-8:]
+        prefixes += inner if len(inner) < 2 * _ENDS else inner[:_ENDS] + inner[-_ENDS:]
         if number in ends and offset and not (prefixes and prefixes[-1].key == key):
             prefixes.append(Prefix(key, (offset + beside) // CHARACTERS_A_TOKEN, offset))
         keys[number] = key
@@ -117,12 +119,13 @@ def pieces_of(value: Any) -> Iterator[str | bytes]:
                 yield from (encode(held).decode(),) if is_arguments else pieces_of(held)
 
 
-def _inside(text: str, before: int, offset: int, beside: int) -> Iterator[Prefix]:
-    """After its last paragraphs and line, and after a line at each doubling of its length."""
-    end = len(text)
-    starts = {text.rfind("\n", max(end - _NEAR, 0), end - 1)}
-    for _ in range(_LAST_PARAGRAPHS):
-        starts.add(end := text.rfind("\n\n", max(end - _NEAR, 0), max(end - 1, 0)))
+def _inside(text: str, before: int, offset: int, beside: int, exact: float) -> Iterator[Prefix]:
+    """After its last paragraphs and lines, and after a line at each doubling of its length."""
+    starts = set()
+    for separator, count in _TAILS.items():
+        end = len(text)
+        for _ in range(count):
+            starts.add(end := text.rfind(separator, max(end - _NEAR, 0), max(end - 1, 0)))
     for power in range((len(text) // _LONG).bit_length()):
         starts.add(max(start := _LONG << power, text.find("\n", start, start + _LONG)))
     cuts = {
@@ -132,9 +135,9 @@ def _inside(text: str, before: int, offset: int, beside: int) -> Iterator[Prefix
     }
     digest = done = 0
     for cut in sorted(cuts - {len(text)}):
-        if cut <= _EXACT:
+        if cut <= exact:
             digest, done = crc32(text[done:cut].encode(errors="surrogatepass"), digest), cut
-        key = hash((before, cut, digest if cut <= _EXACT else _sample(text, cut, _LONG)))
+        key = hash((before, cut, digest if cut <= exact else _sample(text, cut, _LONG)))
         tokens = (offset + beside + cut) // CHARACTERS_A_TOKEN
         yield Prefix(key, tokens, offset + cut, text[cut - 1] == "\n", True)
 
