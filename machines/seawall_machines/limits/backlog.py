@@ -79,6 +79,7 @@ class BacklogWindow(Limiter):
         )  # The idle pace as a share of that round's, as if three calls had queued.
         self._before_cut: Round | None = None
         self._strain = 0.0  # The most that an urgent call has used lately of its `urgent_share`.
+        self._has_held = False
         self._is_full = False  # Whether more work has been seen to slow the server.
 
     def wait(self, claim: Claim, now: float) -> float:
@@ -88,6 +89,7 @@ class BacklogWindow(Limiter):
         wanted = (self._open + _size(claim) / 2) / self.window
         if wanted <= 1:
             return 0.0
+        self._has_held = True
         period = max(self._tuning.silence, 2 * self._seconds)
         doubles_at = self._quiet_since + period * (int(log(wanted, 2)) + 1)
         # Until the server is seen to slow, this is only caution, which must cost no answer.
@@ -149,7 +151,7 @@ class BacklogWindow(Limiter):
         self._strain *= 1 - tuning.doubt
         if room >= 1:
             self.window = max(self.window, heaviest * room)
-        else:
+        elif self._has_held or self._is_full:  # A light user is not cut on a guess.
             self.window = min(self.window, sqrt(min(self.window, heaviest) * current.load * room))
             self._before_cut = self._before_cut or current
 

@@ -266,7 +266,7 @@ def with_a_changing_middle(number):
     [
         (with_a_reminder, 0.2),
         (with_text_for_the_last_turn, 0.25),
-        (with_a_late_instruction, 1.08),
+        (with_a_late_instruction, 1.12),
         (in_a_template, 0.15),
         (twice_each, 0.7),
         (with_a_changing_middle, 1.05),

@@ -24,7 +24,7 @@ async def test_a_learned_limit_lapses_though_no_call_ends(virtual_time, streams,
             return read(runtime.stream("long", **options))
         return runtime.generate("long", **options)
 
-    async with running({"a": Provider(default=step)}) as runtime:
+    async with running({"a": Provider(default=step)}, endpoints={"a": {"hosted": True}}) as runtime:
         await together(40, short_calls, every=0.02)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(together, 100, long_call)

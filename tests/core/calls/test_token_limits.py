@@ -145,7 +145,7 @@ async def test_turns_are_not_held_back_for_being_slower_than_a_cache_write(virtu
     a = Provider(
         answer(100_000, 50, cache_write_tokens=100_000), default=answer(100_005, 50, 100_000)
     )
-    async with limited(a, dialect="anthropic") as runtime:
+    async with limited(a, dialect="anthropic", hosted=True) as runtime:
         await runtime.generate(turns(0))
         for _ in range(4):
             elapsed = Stopwatch()

@@ -69,7 +69,10 @@ async def arriving(request, dialect, **settings):
     """The body that a server of that API alone is sent."""
     needs_moving = (request.dialect, dialect) == ("responses", "openai")
     answers = [httpx.Response(404)] * needs_moving + [ANSWERS[dialect]]
-    async with endpoint(*answers, dialect=dialect, **settings) as (runtime, wire):
+    async with endpoint(*answers, dialect=dialect, cache_marks=False, **settings) as (
+        runtime,
+        wire,
+    ):
         await runtime.generate(request)
     return wire.sent
 
@@ -250,7 +253,7 @@ async def test_an_image_in_a_tools_result_stays_there_where_the_api_allows():
             {"type": "function_call_output", "call_id": "call_1", "output": output},
         ]
     )
-    sent = await arriving(back, "anthropic", cache_marks=False)
+    sent = await arriving(back, "anthropic")
     assert sent["messages"][2] == user(result(text("Map"), IMAGE, id="call_1"))
 
 
