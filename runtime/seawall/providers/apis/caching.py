@@ -1,7 +1,8 @@
 """Asking a provider to cache a prompt, with `cache_control` on a request in the common form."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import Any
 
 from msgspec import Raw
@@ -10,7 +11,7 @@ from seawall_machines.ticket import Marks
 
 from .codec import Json
 from .conversation import ChatRequest
-from .prefixes import pieces_of
+from .prefixes import pieces_of, plain_texts
 
 _NAME = "cache_control"
 _NESTS = ("tools", "system", "messages", "input", "content", "output", "tool_calls")
@@ -27,7 +28,8 @@ def has_marks(value: Any) -> bool:
     if isinstance(value, Raw):
         return f'"{_NAME}"'.encode() in bytes(value)  # within a text, its quotes would be escaped
     if isinstance(value, (list, tuple)):
-        return any(map(has_marks, value))
+        messages = zip(value, plain_texts([*value]), strict=True)
+        return any(has_marks(each) for each, text in messages if not text)
     if not isinstance(value, Mapping):
         return False
     return _NAME in value or any(has_marks(value[name]) for name in _NESTS if name in value)
@@ -38,14 +40,17 @@ def add_marks(body: Json, marks: Marks) -> None:
     if 0 in marks.ends and (tools := body.get("tools")):
         body["tools"] = [*tools[:-1], _marked(tools[-1])]
     places, messages = sorted(marks.breaks | marks.ends), [*body["messages"]]
-    offsets = [0, *accumulate(map(_length, messages))]
-    for number, (start, end) in enumerate(pairwise(offsets)):
-        if inside := [place for place in places if start < place < end]:
-            messages[number] = _with_marks(messages[number], start, inside, marks.ends - {end})
-    # Of several that end at one place, as empty results of tools do, the last is marked.
-    for end, number in {end: number for number, end in enumerate(offsets[1:])}.items():
-        if end and end in marks.ends:
-            messages[number] = _marked_at_end(messages[number])
+    texts = zip(messages, plain_texts(messages), strict=True)
+    offsets = [0, *accumulate([len(text) or _length(each) for each, text in texts])]
+    # Of several messages that end at one place, as empty results of tools do, this finds the last.
+    numbers = {place: bisect_right(offsets, place) - 1 for place in places if place}
+    for number in {n for place, n in numbers.items() if offsets[n] < place < offsets[-1]}:
+        start, end = offsets[number : number + 2]
+        inside = [place for place in places if start < place < end]
+        messages[number] = _with_marks(messages[number], start, inside, marks.ends - {end})
+    for place, number in numbers.items():
+        if place == offsets[number] and place in marks.ends:
+            messages[number - 1] = _marked_at_end(messages[number - 1])
     body["messages"] = messages
 
 

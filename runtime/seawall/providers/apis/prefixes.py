@@ -5,6 +5,7 @@ Only what the model reads as text counts, so a conversation has the same places 
 
 import re
 from collections.abc import Iterator
+from itertools import accumulate
 from math import inf
 from typing import Any
 from zlib import crc32
@@ -35,7 +36,11 @@ _BLANK = re.compile(r"\s*\n")
 def outline_of(request: ChatRequest, is_exact: bool = False) -> Outline:
     """A prompt of any length has a few dozen places at most, closest together at its ends."""
     messages, exact = [*_messages(request)], inf if is_exact else _EXACT
-    spoke = [*map(_is_models, messages)]
+    texts = plain_texts(messages, exact)
+    spoke = [
+        each.get("role") == "assistant" if text else _is_models(each)
+        for each, text in zip(messages, texts, strict=True)
+    ]
     turns = [at for at in range(1, len(messages)) if spoke[at] and not spoke[at - 1]]
     opening = next((at for at, each in enumerate(messages) if not _instructs(each)), len(messages))
     spoken = next((at for at in range(len(messages), 0, -1) if spoke[at - 1]), 0)
@@ -44,6 +49,7 @@ def outline_of(request: ChatRequest, is_exact: bool = False) -> Outline:
     ends.update(1 << power for power in range(len(messages).bit_length()))
     searched = {1, opening, opening + 1, len(messages)}
     ends |= searched
+    others = () if all(texts) else (at for at, text in enumerate(texts, 1) if not text)
 
     tools = encode(tools) if (tools := request.body.get("tools")) else b""
     key, offset, beside = hash(tools), 0, len(tools)
@@ -51,23 +57,23 @@ def outline_of(request: ChatRequest, is_exact: bool = False) -> Outline:
     keys = {0: key}
     if stored := request.body.get("previous_response_id"):  # the provider has the earlier turns
         key, turns, spoken = hash((key, encode(stored))), [*turns, 0], spoken or len(messages)
-    for number, message in enumerate(messages, 1):
-        # Most messages of a long conversation are these, which this spares the rest.
-        if number not in ends and type(message) is dict and len(message) == 2:
-            text = message.get("content")
-            if type(text) is str and 0 < len(text) <= exact:
-                key, offset = hash((key, text)), offset + len(text)
-                continue
+    # A key is a sum over the texts so far, so that a run of plain messages needs no loop.
+    done = 0
+    for number in sorted(each for each in {*ends, *others} if 0 < each <= len(messages)):
+        if run := texts[done : number - 1]:
+            *starts, offset = accumulate(map(len, run), initial=offset)
+            key += sum(map(hash, zip(starts, run, strict=True)))
+        done = number
         inner: list[Prefix] = []
-        for piece in pieces_of(message):
+        for piece in pieces_of(texts[number - 1] or messages[number - 1]):
             if isinstance(piece, bytes):
-                key, offset = hash((key, piece)), offset + 1
+                key, offset = key + hash((offset, piece)), offset + 1
                 beside += MEDIA_TOKENS * CHARACTERS_A_TOKEN
             else:
                 if number in searched and len(piece) >= _LONG:
                     inner += _inside(piece, key, offset, beside, exact)
                 read = piece if len(piece) <= exact else _sample(piece, len(piece), _NEAR)
-                key, offset = hash((key, read)), offset + len(piece)
+                key, offset = key + hash((offset, read)), offset + len(piece)
             if number in searched and piece:
                 inner.append(Prefix(key, (offset + beside) // CHARACTERS_A_TOKEN, offset))
         prefixes += inner if len(inner) < 2 * _ENDS else inner[:_ENDS] + inner[-_ENDS:]
@@ -76,6 +82,19 @@ def outline_of(request: ChatRequest, is_exact: bool = False) -> Outline:
         keys[number] = key
     history = keys[spoken] if turns else None
     return Outline(tuple(prefixes), keys[opening], len(turns), history, bool(tools))
+
+
+def plain_texts(messages: list[Any], longest: float = inf) -> list[str]:
+    """The text of each message that has only that and a role, as most do. It is "" for the rest."""
+    return [
+        text
+        if type(each) is dict
+        and len(each) == 2
+        and type(text := each.get("content")) is str
+        and len(text) <= longest
+        else ""
+        for each in messages
+    ]
 
 
 def _messages(request: ChatRequest) -> Iterator[Any]:
