@@ -82,18 +82,21 @@ class EndpointState:
             self._learned.append(RetryBudget(now))
         if self.tuning.warming:
             self._learned.append(Warming(self.cache, self.latency))
-        self._window = BacklogWindow(self.latency, lambda: bool(self.group.throttle.advertised))
-        self._working_set = WorkingSet(self.latency)
+        self._window: BacklogWindow | None = None
+        self._working_set: WorkingSet | None = None
         self._relist()
 
     def _relist(self) -> None:
         """One client can neither slow a hosted provider nor fill its cache."""
-        self.limiters = self._learned + self.declared.limiters
-        if not self.config.hosted:
-            if self.tuning.backlog_window and not self.config.max_concurrency:
-                self.limiters.append(self._window)
-            if self.tuning.working_set:
-                self.limiters.append(self._working_set)
+        is_own, latency = not self.config.hosted, self.latency
+        if not (is_own and self.tuning.backlog_window) or self.config.max_concurrency:
+            self._window = None
+        elif self._window is None:
+            self._window = BacklogWindow(latency, lambda: bool(self.group.throttle.advertised))
+        has_room = is_own and self.tuning.working_set
+        self._working_set = (self._working_set or WorkingSet(latency)) if has_room else None
+        of_backlog = [each for each in (self._window, self._working_set) if each]
+        self.limiters = [*self._learned, *self.declared.limiters, *of_backlog]
 
     # The life of an attempt.
 

@@ -32,16 +32,12 @@ class BacklogTuning(Struct, frozen=True):
     alone: float = 5.0  # At this slowdown a server that batches is at 80% of its best speed,
     beside: float = 2.0  # and at this one half, which holds while more urgent calls come too,
     lasts: float = 60.0  # and for this long after the last.
-    urgent_share: float = (
-        0.5  # A server that is slowed must answer those in this share of their time.
-    )
+    urgent_share: float = 0.5  # A slowed server must answer those in this share of their time.
     usual_round: int = 8  # A round is half of the answers so far, up to this,
     largest_round: int = 32  # or half of the open calls, up to this.
     apart: float = 1.5  # Loads must differ by this much for their paces to be compared.
     doubt: float = 0.1  # Of the slowdown at the lightest load, in each round that is spent there.
-    least_gain: float = (
-        0.3  # A cut helped if speed rose by at least this power of the fall in load.
-    )
+    least_gain: float = 0.3  # A cut helped if speed rose by this power of the fall in load.
     silence: float = 30.0  # With no answer to go by, the window doubles this often.
 
 
@@ -70,13 +66,9 @@ class BacklogWindow(Limiter):
         self._open, self._calls, self._answers = 0.0, 0, 0
         self._urgent_at = self._quiet_since = -inf
         self._seconds = 0.0  # Of the slowest answer of the last round.
-        self._samples: list[
-            tuple[float, ...]
-        ] = []  # Each call's two loads, size, seconds and work.
+        self._samples: list[tuple[float, ...]] = []  # Two loads, a size, seconds and work.
         self._lightest: Round | None = None
-        self._idle = (
-            1 / 3
-        )  # The idle pace as a share of that round's, as if three calls had queued.
+        self._idle = 1 / 3  # The idle pace over that round's. At first, as if three had queued.
         self._before_cut: Round | None = None
         self._strain = 0.0  # The most that an urgent call has used lately of its `urgent_share`.
         self._has_held = False
@@ -121,7 +113,8 @@ class BacklogWindow(Limiter):
         if outcome.ending is not ANSWERED or outcome.seconds <= 0:
             return
         self._quiet_since, tuning = now, self._tuning
-        self._samples.append((load, self._open + size, size, outcome.seconds, outcome.usage.work))
+        done = max(1.0, outcome.usage.work)
+        self._samples.append((load, self._open + size, size, outcome.seconds, done))
         self._answers += 1
         size = max(min(tuning.usual_round, self._answers / 2), self._calls / 2, tuning.fewest)
         if len(self._samples) >= min(size, tuning.largest_round):
@@ -135,9 +128,8 @@ class BacklogWindow(Limiter):
         tuning, before = self._tuning, self._before_cut
         if before and current.load * tuning.apart <= before.load:
             self._before_cut = None
-            if log(before.pace / current.pace) < tuning.least_gain * log(
-                before.load / current.load
-            ):
+            gain, fall = before.pace / current.pace, before.load / current.load
+            if gain < fall**tuning.least_gain:
                 # Less work was no faster, so this is simply how fast the server now is.
                 self._lightest, self._idle, self.window = current, 1.0, before.load
                 self._is_full = False

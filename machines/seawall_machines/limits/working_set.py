@@ -24,13 +24,12 @@ class WorkingSetTuning(Struct, frozen=True):
     longest_pause: float = 10.0  # but not for one of more answers than this, or the server idles.
     remembered: int = 4096  # The turns whose ends are kept, to time those pauses.
     hit: float = 0.75  # Reading less than this share of the last turn's prompt is a miss.
-    least_round: int = (
-        4  # A round is a turn of half the tasks, at least this many, or so many misses.
-    )
+    least_round: int = 4  # A round is half of the tasks, or at least this many turns or misses.
     spare: float = 0.9  # A task is let in only up to this share, as those inside grow.
     growth: float = 1.1  # Of the room in each round, until it nears what was too much,
     probe: float = 1.005  # and from there.
     turnover: float = 30.0  # One is let in this often whatever the room, so that none starves.
+    lasts: float = 100.0  # The room is forgotten if no task returns for this many answers' time.
 
 
 class Place(Struct, gc=False):
@@ -52,7 +51,7 @@ class WorkingSet(Limiter):
         self._paused: OrderedDict[int, Place] = OrderedDict()  # By the key of the whole prompt.
         self._ended: OrderedDict[int, Place] = OrderedDict()  # Those, and the ones that lapsed.
         self._pauses: deque[float] = deque(maxlen=tuning.pauses)
-        self._entered_at = -inf
+        self._entered_at = self._returned_at = -inf
         self._too_much = inf
         self._has_hit = self._has_held = False
         self._hits: list[float] = []  # Of this round: what was sent since each one's last turn.
@@ -101,16 +100,16 @@ class WorkingSet(Limiter):
         self._used += size
         if not was_inside or self._used > self.room:
             self._entered_at = now
+        if now - self._returned_at > self._tuning.lasts * self._latency.typical:
+            self.room = inf
         if last:
+            self._returned_at = now
             pause = max(0.0, began - last.ended_at)
-            self._pauses.append(
-                pause * (pause < self._tuning.longest_pause * self._latency.typical)
-            )
+            is_short = pause < self._tuning.longest_pause * self._latency.typical
+            self._pauses.append(pause if is_short else 0.0)
         # One that came back in time is evidence, even if it then waited for another limit.
-        ticket.receipts[self] = (
-            Place(size, self._sent),
-            last if last and began < last.until else None,
-        )
+        evidence = last if last and began < last.until else None
+        ticket.receipts[self] = Place(size, self._sent), evidence
 
     def observe(self, outcome: Outcome, now: float) -> None:
         if (receipt := outcome.ticket.receipts.get(self)) is None:

@@ -88,3 +88,11 @@ def test_tasks_are_kept_to_as_many_as_the_cache_holds():
 def test_no_task_is_held_back_where_that_buys_nothing(is_hit):
     limiter, seen = working(is_hit, rounds=30)
     assert (limiter.room, seen[-1]) == (inf, 40)
+
+
+def test_the_room_is_forgotten_once_the_tasks_have_gone():
+    limiter, _ = working(lambda count, _, step: step < 2 or count <= 12, rounds=20)
+    take(limiter, turn("lone", 0), 50)
+    assert limiter.room < inf
+    take(limiter, turn("later", 0), 200)
+    assert limiter.room == inf
