@@ -1,6 +1,7 @@
 """Days of hangs, long answers and endpoints that come and go."""
 
 from contextlib import asynccontextmanager
+from math import inf
 
 from benchmarks.days.figures import (
     BATCH,
@@ -30,7 +31,7 @@ def pair(duration, primary, fallback, *loads):
 
 def tokens(**target):
     def paid(run):
-        return run.result.tokens / run.result.tokens_answered
+        return run.result.tokens / run.result.tokens_answered if run.result.answered else inf
 
     return Figure("times the tokens", paid, "{:.3f}", **target)
 
