@@ -8,6 +8,7 @@ The idle pace is never seen, as even the first calls slow each other. It is wher
 present load through the lightest one meets no load at all.
 """
 
+from collections import deque
 from collections.abc import Callable
 from math import inf, log, sqrt
 from statistics import fmean
@@ -17,6 +18,7 @@ from msgspec import Struct
 
 from ..audience import APART, Audience
 from ..config import FOREGROUND
+from ..failures.errors import Effect
 from ..latency import CONGESTED, Latency
 from ..outcome import ANSWERED, Ending, Outcome
 from ..prompts.counting import Rule
@@ -39,6 +41,8 @@ class BacklogTuning(Struct, frozen=True):
     doubt: float = 0.1  # Of the slowdown at the lightest load, in each round that is spent there.
     least_gain: float = 0.3  # A cut helped if speed rose by this power of the fall in load.
     silence: float = 30.0  # With no answer to go by, the window doubles this often.
+    rejections: int = 3  # So many 429s are no accident,
+    rejections_last: float = 300.0  # and suspend the window for this long.
 
 
 class Round(NamedTuple):
@@ -57,11 +61,12 @@ class BacklogWindow(Limiter):
     def __init__(
         self,
         latency: Latency,
-        is_limited: Callable[[], bool],
+        states_limits: Callable[[], bool],
         tuning: BacklogTuning = BacklogTuning(),
     ) -> None:
         self.window = tuning.first
-        self._is_limited = is_limited  # A provider that states limits refuses what it cannot take.
+        self._states_limits = states_limits
+        self._rejected_at = deque([-inf] * tuning.rejections, maxlen=tuning.rejections)
         self._latency, self._tuning = latency, tuning
         self._open, self._calls, self._answers = 0.0, 0, 0
         self._urgent_at = self._quiet_since = -inf
@@ -75,7 +80,7 @@ class BacklogWindow(Limiter):
         self._is_full = False  # Whether more work has been seen to slow the server.
 
     def wait(self, claim: Claim, now: float) -> float:
-        if self._calls < self._tuning.fewest or not is_backlog(claim) or self._is_limited():
+        if self._calls < self._tuning.fewest or not is_backlog(claim) or self._rejects(now):
             return 0.0
         # To the nearest call, or a window of a few could never grow.
         wanted = (self._open + _size(claim) / 2) / self.window
@@ -87,6 +92,10 @@ class BacklogWindow(Limiter):
         # Until the server is seen to slow, this is only caution, which must cost no answer.
         spare_until = inf if self._is_full else claim.demand.spare_until(self._latency.typical)
         return min(doubles_at, spare_until) - now
+
+    def _rejects(self, now: float) -> bool:
+        """Whether it turns away what it cannot take, so that no queue can grow there."""
+        return now - self._rejected_at[0] < self._tuning.rejections_last or self._states_limits()
 
     def audience(self, claim: Claim, now: float) -> Audience:
         return APART
@@ -102,6 +111,8 @@ class BacklogWindow(Limiter):
         ticket.receipts[self] = size, self._open
 
     def observe(self, outcome: Outcome, now: float) -> None:
+        if outcome.error and outcome.error.failure.effect is Effect.SLOW_DOWN:
+            self._rejected_at.append(now)
         if (receipt := outcome.ticket.receipts.get(self)) is None:
             if self._calls and outcome.ending in (ANSWERED, Ending.EXPIRED):
                 used = outcome.seconds / outcome.ticket.demand.timeout
@@ -168,7 +179,7 @@ class BacklogWindow(Limiter):
 
     def backlog(self, claim: Claim, line: Line, now: float) -> float:
         """A window that is still being earned is no reason to go elsewhere."""
-        if not (self._is_full and is_backlog(claim)) or self._is_limited():
+        if not (self._is_full and is_backlog(claim)) or self._rejects(now):
             return 0.0
         return turnover(max(self._tuning.fewest, self.window / _size(claim)), self._calls, line)
 

@@ -60,11 +60,19 @@ async def test_only_an_unknown_server_makes_a_backlog_earn_its_place(
     assert [sent_by(provider, 1), sent_by(provider, 3) == 20] == sent
 
 
-async def test_a_429_does_not_end_the_caution(virtual_time):
-    provider = Provider(Fail(429), default=Answer("ok", delay=20))
+@pytest.mark.parametrize(("rejections", "later", "sent"), [(1, 0, 3), (3, 0, 9), (3, 400, 3)])
+async def test_the_caution_rests_while_a_server_rejects_calls(
+    virtual_time, rejections, later, sent
+):
+    provider = Provider(*[Fail(429)] * rejections, Answer("ok"), default=Answer("ok", delay=25))
     async with running({"a": provider}) as runtime:
+        await runtime.generate("Hi")
+        await anyio.sleep(later)
+        began = anyio.current_time()
         await backlog(runtime, 9)
-    assert sent_by(provider, 15) == 4
+    assert (
+        sum(began <= each.at < began + 20 for each in provider.requests[rejections + 1 :]) == sent
+    )
 
 
 @pytest.mark.parametrize(
