@@ -51,7 +51,7 @@ TRIALS = {
     "learned_rate": kind("bucket", "calls an answer"),
     "advertised_limits": kind("batch, openai", "calls an answer"),
     "checked_headers": kind("batch, openai", "calls an answer"),
-    "reserved_output": kind("batch, bedrock", "calls an answer"),
+    "reserved_output": kind("batch, bedrock"),
     "noise": day("shared-pool", "answered"),
     "open_call_cap": kind("concurrency 429s", "calls an answer"),
     "learned_concurrency": kind("vllm"),
