@@ -65,7 +65,7 @@ TRIALS = {
     "warming": day("one-document", "times the least bill"),
     "working_set": day("crowded-agents", "of the best fixed number"),
     "affinity": day("conversations", "of the speed with sessions"),
-    "spreading": day("hot-prefix", "times the time unshared"),
+    "spreading": day("hot-prefix", "on the busiest replica", hosted=True),
     "cache_marks": day("claude-agents", "times the least bill"),
     "guessed_deadlines": kind("cancelling, bucket"),
     "newest_when_late": kind("bucket"),

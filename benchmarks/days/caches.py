@@ -132,10 +132,18 @@ def documents(count=120, size=8000, replicas=4, rate=10, after=0):
     return given, [Figure("of a fixed assignment's", share, least=0.92), answered(), cached()]
 
 
-@day(variations=[{"rate": 3}, {"rate": 40, "replicas": 8}, {"prefixes": 3}, {"size": 30_000}])
-def hot_prefix(rate=20, size=8000, replicas=4, prefixes=1):
+@day(
+    variations=[
+        {"rate": 3},
+        {"rate": 40, "replicas": 8},
+        {"prefixes": 3},
+        {"hosted": True},
+        {"size": 30_000},
+    ]
+)
+def hot_prefix(rate=20, size=8000, replicas=4, prefixes=1, hosted=False):
     """Every call has the same long opening, so following the cache would pile them on one."""
-    providers, endpoints = replicas_of(replicas, SERVER)
+    providers, endpoints = replicas_of(replicas, CHAT | {"like": "openai"} if hosted else SERVER)
     load = {"rate": rate, "end": 1500 / rate}
     shared = load | {"documents": prefixes, "document_tokens": size}
 
