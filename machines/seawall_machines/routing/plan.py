@@ -32,6 +32,7 @@ from .routes import FEW, Replica, Routes
 _FALLBACK_DELAY = 60.0  # background work waits this long for its own model to get over an outage
 _STAY_HOME = 2.0  # a session waits this long for its own replica
 _MOMENT = 0.25  # an endpoint that looks free has this long to take a call that has waited enough
+_REVIEW_GAP = 0.03  # for each call in a queue, so that a longer one is reviewed at no higher rate
 
 
 class Route(Struct, frozen=True):
@@ -259,7 +260,8 @@ class Plan:
         review_at = leave_at = best.give_up_at
         if has_choice:
             # Ever less often, so that a long queue costs little, and spread so that it trickles.
-            later = max(1.0, now - self._waiting_since) * self._rng.uniform(0.1, 0.5)
+            span = max(1.0, now - self._waiting_since, best.outlook.queued * _REVIEW_GAP)
+            later = span * self._rng.uniform(0.1, 0.5)
             is_one_of_many = len(self.routes.replicas[endpoint.config.model]) > FEW
             if is_one_of_many and (len(models) == 1 or spill_in == inf):  # their queues even out
                 later, spill_in = max(3 * later, min(best.delay, LONG_PAUSE)), inf

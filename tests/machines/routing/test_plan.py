@@ -70,6 +70,14 @@ def test_a_call_stays_with_its_model_while_that_is_worth_it(own, policy, now, ch
     assert plan_for(policy, a1=own, b1=Outlook()).route(now).endpoint.name == chosen
 
 
+def test_a_longer_queue_is_reviewed_at_no_higher_rate():
+    def reviews_a_second(queued):
+        outlook = Outlook(queued=queued, backlog=100)
+        return queued / plan_for(BACKGROUND, a1=outlook, a2=outlook).route(0).review_at
+
+    assert reviews_a_second(10_000) == pytest.approx(reviews_a_second(100))
+
+
 def test_a_session_waits_a_little_for_its_own_replica():
     for backlog, chosen in ((1, "a2"), (3, "a1")):
         plan = plan_for(home="a2", a1=Outlook(), a2=Outlook(backlog=backlog))
