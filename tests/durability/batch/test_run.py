@@ -4,6 +4,7 @@ import json
 import signal
 import sqlite3
 import time
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -229,6 +230,16 @@ def test_a_refused_key_stops_the_run_though_a_fallback_would_answer(providers, s
     assert len(b.requests) < 20
     a.default = echo
     assert go() == [(n + 1, str(n)) for n in range(200)]
+
+
+@pytest.mark.parametrize("no_fallback", [False, True])
+def test_a_403_that_is_slow_to_come_stops_the_run_too(a, monkeypatch, no_fallback):
+    monkeypatch.setattr(batch, "GIVE_UP_AFTER", 20)
+    delays = cycle([0.1, 0.4, 0.25])
+    a.default = lambda request: Fail(403, delay=next(delays))
+    write(*map(str, range(200)))
+    with pytest.raises(AgentError, match="'a' refused its key"):
+        go(no_fallback=no_fallback)
 
 
 def test_a_403_for_a_few_lines_is_not_a_refused_key(a):

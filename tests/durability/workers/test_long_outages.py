@@ -164,6 +164,23 @@ async def test_hours_of_503s_for_all_cost_no_attempt(virtual_time, fleet):
         assert await outcomes(queue, jobs) == {("succeeded", 0)}
 
 
+@pytest.mark.parametrize("delay", [0, 0.13, 0.3, 0.77])
+async def test_a_backlog_leaves_the_canary_its_turn_at_a_circuit_with_no_queue(
+    virtual_time, fleet, monkeypatch, delay
+):
+    provider = Provider(default=Fail(403, delay=delay))
+    async with fleet({"a": provider}) as queue:
+        with monkeypatch.context() as patch:
+            patch.setattr(worker, "_POLL", 0.05)
+            await queue.submit_many(jobs := requests(100))
+            await anyio.sleep(60 + 40)  # the worker's first poll is as the fixture has it
+            probes = [each.prompt in jobs for each in provider.requests[-4:]]
+        assert probes in ([True, False] * 2, [False, True] * 2)
+        provider.default = echo
+        await anyio.sleep(HOUR)
+        assert await outcomes(queue, jobs) == {("succeeded", 0)}
+
+
 async def test_a_bad_job_of_embeddings_is_told_by_a_canary_of_embeddings(virtual_time, fleet):
     def respond(request):
         texts = request.body.get("input")

@@ -13,6 +13,7 @@ from seawall_machines.failures.errors import ValidationError
 from ...core.calls.runtime import Runtime
 from ...stores.jobs import Claim, Lane, TenantLane, lane_named, new_token, share_of
 from .held import Held, Route
+from .probe import Prober
 from .room import Tiers, is_down, needs_probe, room, sends, share, tiers_of
 from .runner import Runner
 
@@ -23,9 +24,11 @@ _PROBED_LANES = 8  # a draw reads thousands of jobs in each
 
 
 class Claimer:
-    def __init__(self, runtime: Runtime, runner: Runner, concurrency: int, lease: float) -> None:
+    def __init__(
+        self, runtime: Runtime, runner: Runner, prober: Prober, concurrency: int, lease: float
+    ) -> None:
         self.routes: dict[tuple[str | None, str | None], Route] = {}  # by agent and model
-        self._runtime, self._runner = runtime, runner
+        self._runtime, self._runner, self._prober = runtime, runner, prober
         self._concurrency, self._lease = concurrency, lease
         self._lanes: dict[str, Lane] = {}
         self._unserved: set[str] = set()  # lanes that it cannot run, and has warned of
@@ -46,7 +49,7 @@ class Claimer:
         for route, lanes in self._wanted(ready, self._full_shares(jobs, free)).items():
             tiers = tiers_of(route, statistics)
             if is_probe := is_down(tiers):
-                limit = int(not starting[route] and self._may_probe(route, tiers))
+                limit = int(not starting[route] and self._may_probe(route, tiers, jobs))
             else:
                 limit = room(tiers, starting[route], ended[route], retrying[route])
             limit = min(limit, share(free, holding[route]) if has_rivals else free)
@@ -75,9 +78,13 @@ class Claimer:
         waiting = (name for name, each in tenants.items() if each.queued and held[name])
         return {share_of(name) for name in waiting if share(free, held[name]) <= 0}
 
-    def _may_probe(self, route: Route, tiers: Tiers) -> bool:
+    def _may_probe(self, route: Route, tiers: Tiers, jobs: Collection[Held]) -> bool:
         now, (then, sent) = anyio.current_time(), self._probed_at.get(route, (-inf, None))
-        if may := now >= then + _BETWEEN_PROBES and needs_probe(tiers, sent):
+        if now < then + _BETWEEN_PROBES:
+            return False
+        running = {held.job.id for held in jobs}
+        has_canary = any(self._prober.is_next(model, running) for model in route)
+        if may := needs_probe(tiers, sent, has_canary):
             self._probed_at[route] = (now, sends(tiers))
         return may
 

@@ -22,6 +22,7 @@ from seawall_machines.jobs.job import Job, is_refusal, is_stall, may_be_its_faul
 from ...core.calls.runtime import Runtime
 from ...core.calls.scope import Scope, current_scope
 from ...core.telemetry.events import Event
+from ...core.telemetry.statistics import EndpointStatistics
 from ...groups import ungrouped
 from ...providers.apis import embeddings
 
@@ -104,6 +105,12 @@ class Prober:
             if not model.probing.locked() and self._is_stuck(name, model.doubts, running)
         ]
 
+    def is_next(self, name: str, running: Container[str]) -> bool:
+        """Whether a canary is due, so that no job should take the circuit's next probe from it."""
+        model = self._models[name]
+        is_owed = bool(model.doubts) and anyio.current_time() >= model.due_at
+        return is_owed and self._is_stuck(name, model.doubts, running)
+
     async def clears(self, job: Job) -> bool:
         """Whether a job that stalled may be sent again, as one of its models has answered since."""
         since = job.errors[-1].at if job.errors else inf
@@ -163,5 +170,12 @@ class Prober:
         endpoints = [each for each in self._runtime.statistics().values() if each.model == model]
         if any(each.in_flight for each in endpoints):
             return False
+        if endpoints and all(map(_turns_calls_away, endpoints)):
+            return False
         waits_for_circuit = any(each.state != "closed" and each.queued for each in endpoints)
         return waits_for_circuit or any(job_id not in running for job_id in jobs)
+
+
+def _turns_calls_away(endpoint: EndpointStatistics) -> bool:
+    """No call queues behind a bad key or a spent quota, so a canary must come when it may probe."""
+    return bool(endpoint.new_request_wait and endpoint.cause and not endpoint.cause.retryable)

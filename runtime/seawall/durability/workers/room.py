@@ -28,17 +28,18 @@ def sends(tiers: Tiers) -> int:
     return sum(each.requests for tier in tiers for each in tier)
 
 
-def needs_probe(tiers: Tiers, sends_at_last: int | None) -> bool:
+def needs_probe(tiers: Tiers, sends_at_last: int | None, has_canary: bool) -> bool:
     """Whether a model that is down should get a new job, for its next probe.
 
     The calls that wait there came with those that failed, and may fail for the same reason. So a
-    new job must be in the queue before the circuit picks its probe.
+    new job must be in the queue before the circuit picks its probe. With no queue, the first to
+    come is the probe, and a canary that is due goes first.
     """
     endpoints = [each for tier in tiers for each in tier]
     soonest = min(each.new_request_wait for each in endpoints)
     if any(each.queued for each in endpoints):
         return soonest <= _SHORT_PAUSE and sends(tiers) != sends_at_last
-    return soonest <= 0
+    return soonest <= 0 and not has_canary
 
 
 def room(tiers: Tiers, starting: int, ended: int, retrying: int) -> int:

@@ -80,12 +80,12 @@ class Worker:
         self._concurrency = concurrency
         self._runs = Counter[JobState]()
         self._has_reached_store = False
-        self._claimer = Claimer(runtime, self._runner, concurrency, lease)
+        self._prober = Prober(runtime)
+        self._claimer = Claimer(runtime, self._runner, self._prober, concurrency, lease)
         self._lease = lease
         self._max_attempts = max_attempts
         self._on_move = on_move
         self._log_messages = log_messages
-        self._prober = Prober(runtime)
 
         self._held: dict[str, Held] = {}
         self._unsaved: dict[Held, None] = {}
