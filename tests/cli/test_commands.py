@@ -106,6 +106,37 @@ def test_ctrl_c_ends_quietly(tmp_path):
         assert (process.wait(), process.stderr.read()) == (130, b"")
 
 
+CTRL_C_IN_A_SCOPES_EXIT = """
+import signal, sys
+from seawall.cli import main
+
+def interrupt(frame, event, argument):
+    if event == "call" and frame.f_code.co_qualname == "CancelScope.__exit__":
+        if frame.f_globals["__name__"].startswith("anyio."):
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+sys.setprofile(interrupt)
+main()
+"""
+
+
+@pytest.mark.parametrize("command", [("ask", "Hi"), ("check",), ("demo",), ("bench", "day.toml")])
+def test_ctrl_c_ends_quietly_even_as_a_cancel_scope_ends(tmp_path, command):
+    day = "duration = 5\nproviders.primary = {}\nloads = [{ rate = 2 }]"
+    (tmp_path / "day.toml").write_text(day)
+    with configured(tmp_path, Provider()):
+        status, _, err = finish(tmp_path, sys.executable, "-c", CTRL_C_IN_A_SCOPES_EXIT, *command)
+    assert status == 130 and "Traceback" not in err
+
+
+def test_ctrl_c_ends_a_wait_for_stdin(tmp_path):
+    with start(tmp_path, *SEAWALL, "ask", "Hi", stdin=subprocess.PIPE) as process:
+        assert b"waiting for stdin" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        assert (process.wait(), process.stderr.read()) == (130, b"")
+
+
 @pytest.mark.parametrize("command", [("ask", "Hi"), ("check",), ("demo",)])
 def test_a_closed_pipe_ends_quietly(tmp_path, command):
     with configured(tmp_path, Provider()), start(tmp_path, *SEAWALL, *command) as process:

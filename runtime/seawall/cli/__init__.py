@@ -11,6 +11,7 @@ from cyclopts import App
 
 from seawall_machines.failures.errors import AgentError, first_of
 
+from ..interrupts import run_on_trio
 from .terminal import tell
 
 _COMMANDS = {
@@ -32,7 +33,7 @@ def main() -> None:
     app = App(
         name="seawall",
         help="Keep calls to language models succeeding when providers throttle, hang or fail.",
-        backend="trio",
+        backend=lambda command: run_on_trio(lambda: command),
     )
     for place, (name, summary) in enumerate(_COMMANDS.items()):
         app.command(f"{__name__}.{name}:{name}", name=name, help=summary, sort_key=place)

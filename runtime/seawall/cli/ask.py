@@ -10,13 +10,14 @@ from typing import Any
 from seawall_machines.failures.errors import ValidationError
 
 from ..core.calls.runtime import open_runtime
+from ..interrupts import run_on_trio
 from ..providers.apis.conversation import Reply
 from .terminal import Flag, find_config, safe, safe_line, tell
 
 _MAX_PIPED = 64 * 2**20
 
 
-async def ask(
+def ask(
     *prompt: str,
     config: Path | None = None,
     model: str | None = None,
@@ -51,19 +52,29 @@ async def ask(
         raise ValidationError('there is no prompt; give one, as in `seawall ask "Hi"`, or pipe it')
     messages = [{"role": "system", "content": system}] if system else []
     messages.append({"role": "user", "content": text})
+    options: dict[str, Any] = {"timeout": timeout}
+    if max_tokens:
+        options["max_tokens"] = max_tokens
+    # The loop starts only now, so that Ctrl-C also ends a wait for stdin.
+    run_on_trio(lambda: _answer(find_config(config, model), model, messages, options, no_stream))
 
-    async with open_runtime(find_config(config, model)) as runtime:
+
+async def _answer(
+    config: Path | None,
+    model: str | None,
+    messages: list[dict[str, str]],
+    options: dict[str, Any],
+    no_stream: bool,
+) -> None:
+    async with open_runtime(config) as runtime:
         model = model or next(iter(runtime.config.endpoints.values())).model
-        options: dict[str, Any] = {"model": model, "timeout": timeout}
-        if max_tokens:
-            options["max_tokens"] = max_tokens
         last = "\n"
         try:
             if no_stream:
-                reply = await runtime.generate(messages, **options)
+                reply = await runtime.generate(messages, model=model, **options)
                 last = _show(reply.text) or last
             else:
-                async with runtime.stream(messages, **options) as stream:
+                async with runtime.stream(messages, model=model, **options) as stream:
                     async for delta in stream:
                         if delta.is_restart:
                             last = _show("\n")

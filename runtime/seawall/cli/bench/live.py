@@ -4,13 +4,13 @@ from pathlib import Path
 from textwrap import fill
 
 import msgspec
-import trio
 from msgspec.structs import replace
 
 from seawall_machines.config import Config, EndpointConfig
 from seawall_machines.failures.errors import AgentError, ValidationError, first_of
 
 from ...core.config.loading import load_config
+from ...interrupts import run_on_trio
 from ...lab.live.curve import Step, point_of
 from ...lab.live.findings import Findings, as_toml, conclude
 from ...lab.live.plan import Plan
@@ -43,7 +43,7 @@ def run_live(plan: Plan, json: bool) -> tuple[Findings, BaseException | None]:
 
     say(announcement(plan) + " Ctrl-C stops it.\n")
     try:
-        trio.run(measure, run, show)
+        run_on_trio(lambda: measure(run, show))
     except BaseException as raised:
         match stop := first_of(raised):
             case AgentError():

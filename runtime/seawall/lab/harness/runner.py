@@ -10,6 +10,7 @@ import anyio
 
 from seawall_machines.failures.errors import AgentError, first_of
 
+from ...interrupts import run_on_trio
 from .clients import Client, Stage, seawall_client
 from .hosting import in_memory, on_sockets
 from .loads import Call, Sessions
@@ -37,7 +38,9 @@ def run_scenario(
     """
     play = partial(_play, scenario, seed, client, real, progress)
     try:
-        return anyio.run(play, backend=loop) if real else run_virtually(play, loop, seed)
+        if not real:
+            return run_virtually(play, loop, seed)
+        return run_on_trio(play) if loop == "trio" else anyio.run(play, backend=loop)
     except BaseExceptionGroup as group:  # Ctrl-C, or a bug in the client
         error = first_of(group)
     raise error

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 import sniffio
 
+from ...interrupts import run_on_trio
+
 T = TypeVar("T")
 
 EPOCH = 1_800_000_000  # the Unix time at which every virtual run starts
@@ -52,7 +54,7 @@ def run_virtually(main: Callable[[], Coroutine[Any, Any, T]], loop: str, seed: i
         clock = trio.testing.MockClock(autojump_threshold=0)
         stack.enter_context(_seeded_scheduler(seed))
         stack.enter_context(_virtual_date(clock.current_time))
-        return trio.run(main, clock=clock)
+        return run_on_trio(main, clock)
 
 
 @contextmanager

@@ -7,7 +7,6 @@ from itertools import count, cycle
 from statistics import fmean
 
 import msgspec
-import trio
 from msgspec import Struct
 from trio.testing import MockClock
 
@@ -15,6 +14,7 @@ from seawall_machines.config import EndpointConfig
 from seawall_machines.failures.errors import AgentError
 from seawall_machines.records import Usage
 
+from ...interrupts import run_on_trio
 from ...providers.apis.conversation import ChatRequest
 from ..simulator.behaviour import Behaviour
 from ..simulator.prompts import prompt_for
@@ -42,7 +42,7 @@ class Findings(Struct, frozen=True):
 
 
 def conclude(run: Run) -> Findings:
-    return trio.run(findings_of, run, clock=MockClock(autojump_threshold=0))
+    return run_on_trio(lambda: findings_of(run), MockClock(autojump_threshold=0))
 
 
 async def findings_of(run: Run) -> Findings:
