@@ -79,12 +79,12 @@ class Claimer:
         return {share_of(name) for name in waiting if share(free, held[name]) <= 0}
 
     def _may_probe(self, route: Route, tiers: Tiers, jobs: Collection[Held]) -> bool:
+        def has_canary() -> bool:
+            running = {held.job.id for held in jobs}
+            return any(self._prober.is_next(model, running) for model in route)
+
         now, (then, sent) = anyio.current_time(), self._probed_at.get(route, (-inf, None))
-        if now < then + _BETWEEN_PROBES:
-            return False
-        running = {held.job.id for held in jobs}
-        has_canary = any(self._prober.is_next(model, running) for model in route)
-        if may := needs_probe(tiers, sent, has_canary):
+        if may := now >= then + _BETWEEN_PROBES and needs_probe(tiers, sent, has_canary):
             self._probed_at[route] = (now, sends(tiers))
         return may
 

@@ -1,6 +1,6 @@
 """How many more jobs a model's endpoints have room for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 
 from ...core.telemetry.statistics import EndpointStatistics
@@ -28,7 +28,7 @@ def sends(tiers: Tiers) -> int:
     return sum(each.requests for tier in tiers for each in tier)
 
 
-def needs_probe(tiers: Tiers, sends_at_last: int | None, has_canary: bool) -> bool:
+def needs_probe(tiers: Tiers, sends_at_last: int | None, has_canary: Callable[[], bool]) -> bool:
     """Whether a model that is down should get a new job, for its next probe.
 
     The calls that wait there came with those that failed, and may fail for the same reason. So a
@@ -39,7 +39,7 @@ def needs_probe(tiers: Tiers, sends_at_last: int | None, has_canary: bool) -> bo
     soonest = min(each.new_request_wait for each in endpoints)
     if any(each.queued for each in endpoints):
         return soonest <= _SHORT_PAUSE and sends(tiers) != sends_at_last
-    return soonest <= 0 and not has_canary
+    return soonest <= 0 and not has_canary()
 
 
 def room(tiers: Tiers, starting: int, ended: int, retrying: int) -> int:
