@@ -22,7 +22,6 @@ from .agents.events import (
 from .agents.loop.frame import RunContext as RunContext, run_context as run_context
 from .agents.results import (
     AgentResult as AgentResult,
-    InvalidAnswerError as InvalidAnswerError,
     MaxTurnsError as MaxTurnsError,
     MaxUsageError as MaxUsageError,
 )
@@ -40,6 +39,7 @@ from .core.calls.hooks import (
 from .core.calls.options import CallKeywords as CallKeywords
 from .core.calls.runtime import Runtime as Runtime, open_runtime as open_runtime
 from .core.calls.stream import Stream as Stream
+from .core.calls.unfinished import InvalidAnswerError as InvalidAnswerError
 from .core.config.loading import ConfigSource as ConfigSource, load_config as load_config
 from .core.telemetry.events import CallEnded as CallEnded, Event as Event
 from .core.telemetry.statistics import (

@@ -11,6 +11,7 @@ from ..core.calls.hooks import check_hooks
 from ..core.calls.options import open_keywords, with_options
 from ..core.calls.runtime import Runtime, check_runtime
 from ..hosts.blocking import BlockingRuntime, awaited_hooks
+from ..providers.apis.formats import MAX_ANSWER_ATTEMPTS
 from .agent import Agent, Defaults, pop_run_options
 from .blocking import BlockingAgent
 from .loop.frame import MaxUsage, Settings
@@ -61,7 +62,7 @@ def _create_agent(
     tools: Iterable[Tool | Callable[..., object]] = (),
     mcp_servers: Iterable[MCPServerConfig | str] = (),
     output: Any = None,
-    max_answer_attempts: int = 3,
+    max_answer_attempts: int = MAX_ANSWER_ATTEMPTS,
     max_turns: int = 50,
     max_inner_turns: int = 1000,
     max_usage: MaxUsage | None = None,

@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from seawall_machines.failures.errors import AgentError
 from seawall_machines.records import Usage
 
+from ..core.calls.unfinished import UnfinishedError
 from .transcript import Json
 
 
@@ -28,16 +28,6 @@ class AgentResult(Struct, frozen=True):
         return self.usage.cost
 
 
-class UnfinishedError(AgentError):
-    """A limit ended the run. A new one can go on from `messages`."""
-
-    def __init__(self, message: str, messages: list[Json], usage: Usage, turns: int) -> None:
-        super().__init__(message)
-        self.messages = messages
-        self.usage = usage
-        self.turns = turns
-
-
 class MaxTurnsError(UnfinishedError):
     """A run reached `max_turns` or `max_inner_turns`. A new one can go on from `messages`."""
 
@@ -48,9 +38,3 @@ class MaxUsageError(UnfinishedError):
     """A run reached its `max_usage`. A new one can go on from `messages`."""
 
     code = "MAX_USAGE"
-
-
-class InvalidAnswerError(UnfinishedError):
-    """The model gave no answer of the agent's `output` type in `max_answer_attempts`."""
-
-    code = "INVALID_ANSWER"

@@ -15,10 +15,13 @@ Check = Callable[[Reply], Awaitable[str | None]]  # says what is wrong with an a
 
 
 class Draft:
-    def __init__(self, body: Json, dialect: Dialect, betas: str = "") -> None:
+    def __init__(
+        self, body: Json, dialect: Dialect, betas: str = "", is_checked: bool = False
+    ) -> None:
         self.body = body  # its values are the caller's, until `own` has copied them
         self.dialect = dialect
         self.betas = betas  # the caller's `anthropic-beta` header
+        self.is_checked = is_checked  # the caller checks the answer against the output's schema
         self.dropped: list[str] = []
         self.checks: list[Check] = []
         self._owned: set[str] = set()

@@ -147,7 +147,7 @@ def _fixed(
             continue
         if fix.marks and not made and not any(mark in content for mark in fix.marks):
             continue
-        draft = draft or Draft(dict(body), dialect, betas_of(request))
+        draft = draft or Draft(dict(body), dialect, betas_of(request), request.is_checked is True)
         try:
             if fix.edit(draft, learned.detail):
                 made.append(fix.name)
@@ -160,7 +160,8 @@ async def check_answer(prepared: Prepared, reply: Reply) -> None:
     """A provider's own guarantee does not cover an answer that was cut short or refused."""
     if reply.finish_reason in ("length", "content_filter"):
         return
-    if prepared.asked.dialect != prepared.client.dialect:  # the checks know the names as sent
+    # The checks know the names as they were sent.
+    if reply.tool_calls and prepared.asked.dialect != prepared.client.dialect:
         calls = tuple(replace(call, name=legal_name(call.name)) for call in reply.tool_calls)
         reply = replace(reply, tool_calls=calls)
     for check in prepared.checks:

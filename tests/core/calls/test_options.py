@@ -1,7 +1,7 @@
 """Every interface takes every option of a call, and shows it to `help` and to type checkers."""
 
 from inspect import signature
-from typing import get_type_hints
+from typing import Any, get_type_hints
 
 import pytest
 
@@ -22,7 +22,8 @@ def test_type_checkers_are_shown_each_option():
 
 @pytest.mark.parametrize("kind", [seawall.Runtime, seawall.BlockingRuntime])
 def test_help_shows_each_option_of_a_call(kind):
-    assert keywords_of(kind.generate) == keywords_of(kind.stream) == OPTIONS
+    assert keywords_of(kind.stream) == OPTIONS
+    assert keywords_of(kind.generate) == OPTIONS | {"output": Any, "max_answer_attempts": int}
     assert keywords_of(kind.embed).keys() == OPTIONS.keys() - {"fallbacks"}
     assert list(signature(kind.generate).parameters)[:2] == ["self", "prompt"]
 

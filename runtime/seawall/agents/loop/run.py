@@ -14,6 +14,7 @@ from seawall_machines.records import Usage
 from ...core.calls.hooks import OverflowEvent
 from ...core.calls.runtime import Runtime, on_break_of
 from ...core.calls.scope import call_scope
+from ...core.calls.unfinished import InvalidAnswerError, UnfinishedError
 from ...journal.steps import Turn, keep, keep_paid, recall, recall_paid, refusal_of
 from ...providers.apis.codec import encode
 from ...providers.apis.conversation import Reply
@@ -21,7 +22,7 @@ from .. import transcript
 from ..approvals import ApprovalRequired
 from ..events import AgentListener, FellBack, ReasoningDelta, TextDelta, TurnStarted
 from ..nesting import Step, enter_step
-from ..results import AgentResult, InvalidAnswerError, MaxTurnsError, MaxUsageError, UnfinishedError
+from ..results import AgentResult, MaxTurnsError, MaxUsageError
 from ..summary import summarised, tokens_in
 from ..tools.answer import Answer
 from ..tools.functions import Toolbox

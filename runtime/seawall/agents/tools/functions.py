@@ -17,8 +17,8 @@ from seawall_machines.failures.errors import ValidationError
 
 from ...journal.effects import result_of
 from ...providers.apis.codec import encode
+from ...providers.shapes.arguments import Arguments
 from ..transcript import MAX_NAME, Json, safe_name
-from .arguments import Arguments
 
 current_key: ContextVar[str] = ContextVar("seawall_idempotency_key")
 

@@ -31,9 +31,9 @@ from ...core.calls.runtime import Runtime
 from ...providers.apis.codec import UNREADABLE, decode, encode
 from ...providers.apis.images import Image
 from ...providers.fixes.roots import with_plain_root
+from ...providers.shapes.schema_problems import problems_of
 from ..transcript import Json
 from .functions import Offer, current_key
-from .schema_problems import problems_of
 from .server_config import MCPServerConfig
 
 _MAX_EVENT_BYTES = 64 * 2**20

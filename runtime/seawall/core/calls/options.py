@@ -11,6 +11,7 @@ from seawall_machines.failures.errors import ValidationError
 
 from ...providers.apis.conversation import ChatRequest, Prompt
 from ...providers.apis.embeddings.inputs import Texts
+from ...providers.apis.formats import MAX_ANSWER_ATTEMPTS
 from ...providers.apis.images import with_image_parts
 from ...providers.apis.registry import APIS
 from ..config.keywords import body_of, check_body
@@ -86,10 +87,22 @@ class Signatures(Generic[P]):
         _, self: Any, /, prompt: Prompt | ChatRequest, *args: P.args, **params: P.kwargs
     ) -> None: ...
 
+    def generate(
+        _,
+        self: Any,
+        /,
+        prompt: Prompt | ChatRequest,
+        output: Any = None,
+        max_answer_attempts: int = MAX_ANSWER_ATTEMPTS,
+        *args: P.args,
+        **params: P.kwargs,
+    ) -> None: ...
+
     def embed(_, self: Any, /, texts: Texts, *args: P.args, **params: P.kwargs) -> None: ...
 
 
 chat_signature = Signatures(open_keywords).chat
+generate_signature = Signatures(open_keywords).generate
 embed_signature = Signatures(open_keywords).embed
 
 

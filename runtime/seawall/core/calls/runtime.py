@@ -14,7 +14,7 @@ import anyio.lowlevel
 import httpx
 from msgspec.structs import replace
 
-from seawall_machines.config import Config, OnBreak
+from seawall_machines.config import Config, OnBreak, Policy
 from seawall_machines.failures.errors import ClosedError, ValidationError
 from seawall_machines.fallback import ClosedList
 from seawall_machines.records import Usage
@@ -26,6 +26,7 @@ from ...groups import ungrouped
 from ...providers.apis.conversation import ChatRequest, Prompt, Reply
 from ...providers.apis.embeddings.inputs import Texts, check_fields, checked
 from ...providers.apis.embeddings.vectors import Embeddings
+from ...providers.apis.formats import MAX_ANSWER_ATTEMPTS
 from ...providers.apis.sizes import estimate_tokens, output_limit
 from ...providers.auth.credentials import Endpoint
 from ...providers.auth.keyring import check_token_sources
@@ -57,6 +58,7 @@ from .options import (
     chat_request,
     chat_signature,
     embed_signature,
+    generate_signature,
     only_options,
     pop_options,
     takes,
@@ -97,12 +99,16 @@ class Runtime:
         check_hooks(hooks)
         self._hooks = hooks
 
-    @takes(chat_signature)
+    @takes(generate_signature)
     async def generate(self, prompt: Prompt | ChatRequest, **keywords: Any) -> Reply:
         """Answer a string or OpenAI-style messages. Other keywords go to the provider.
 
         `hooks` adds to the runtime's, and `fallbacks` replaces the general lists, for this call.
+        With `output`, a type or a JSON Schema, the reply's `output` is a value that fits it. An
+        answer that does not fit goes back to the model, which has `max_answer_attempts` in all.
         """
+        if "output" in keywords or "max_answer_attempts" in keywords:
+            return await self._generate_typed(prompt, **keywords)
         if recorder := current_recorder.get():
             make = partial(self.generate, prompt, **keywords)
             return await recorder.call("generate", _asked(prompt, keywords), make)
@@ -115,9 +121,28 @@ class Runtime:
         ledger.close("success", None, reply.finish_reason)
         return reply
 
+    async def _generate_typed(
+        self,
+        prompt: Prompt | ChatRequest,
+        output: Any = None,
+        max_answer_attempts: int = MAX_ANSWER_ATTEMPTS,
+        **keywords: Any,
+    ) -> Reply:
+        if output is None:
+            return await self.generate(prompt, **keywords)
+        from .typed import generate_typed  # a plain call needs none of it
+
+        options = pop_options(keywords)
+        request, policy = chat_request(prompt, keywords), _policy_of(self, options)
+        timeout = options["timeout"] or (policy.timeout if policy else None)
+        generate = partial(self.generate, **options)
+        return await generate_typed(generate, request, output, max_answer_attempts, timeout)
+
     @takes(chat_signature)
     def stream(self, prompt: Prompt | ChatRequest, **keywords: Any) -> Stream:
         """As `generate`, a piece at a time. Nothing is sent until the stream is opened."""
+        if "output" in keywords or "max_answer_attempts" in keywords:
+            _refuse_output("stream", keywords)
         recorder = current_recorder.get()
         asked = recorder and _asked(prompt, keywords)
         options = pop_options(keywords)
@@ -136,6 +161,7 @@ class Runtime:
 
         Only replicas of the model stand in for one another, as another model's vectors are wrong.
         """
+        _refuse_output("embed", keywords)
         if recorder := current_recorder.get():
             make = partial(self.embed, texts := checked(texts), **keywords)
             given = (pop_options(keywords)["model"], texts, keywords)
@@ -324,9 +350,20 @@ def actors_of(runtime: Runtime, model: str) -> list[EndpointActor]:
 
 def on_break_of(runtime: Runtime, options: Mapping[str, Any]) -> OnBreak | None:
     """What a stream with these options would do, if it were opened here."""
+    policy = _policy_of(runtime, options)
+    return options.get("on_break") or (policy.on_break if policy else None)
+
+
+def _policy_of(runtime: Runtime, options: Mapping[str, Any]) -> Policy | None:
     scope, policies = current_scope.get(), runtime._supervisor.directory.policies
     name = options.get("request_class") or (scope.request_class if scope else "foreground")
-    return options.get("on_break") or (policies[name].on_break if name in policies else None)
+    return policies.get(name)
+
+
+def _refuse_output(operation: str, keywords: dict[str, Any]) -> None:
+    for name in ("output", "max_answer_attempts"):
+        if keywords.pop(name, None) is not None:
+            raise ValidationError(f"`{operation}` takes no `{name}`; that is for `generate`")
 
 
 def accounts_of(runtime: Runtime) -> frozenset[str]:

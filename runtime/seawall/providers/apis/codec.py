@@ -1,6 +1,7 @@
 """JSON, as callers write it and as providers send it."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
@@ -53,6 +54,15 @@ def decode(data: bytes) -> Any:
     except ValueError:
         text = data.decode("utf-8-sig", "replace")
         return json.loads(text, strict=False, parse_constant=lambda _: None)
+
+
+def unfenced(text: str) -> str:
+    """What is inside the text's one code block, or else all of it. The JSON may hold fences."""
+    start, end = text.find("```"), text.rfind("```")
+    if end < start + 3:
+        return text
+    inner = text[start:end].strip("`").rstrip()
+    return re.sub(r"(?i)^ *([a-z][\w+-]*[ \t\r]*\n|json\b)", "", inner).strip()
 
 
 def objects_in(events: bytes) -> list[Json]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import replace
 
 from seawall_machines.config import Dialect
@@ -38,6 +38,8 @@ class ChatRequest(Struct, frozen=True):
     headers: Mapping[str, str] = {}  # sent only to endpoints of that dialect
     every_event: bool = False  # a stream also yields the events that carry no content
     is_marked: bool = False  # its answer's ids name their account, even where there is just one
+    # Journals may know a step by a request's JSON, which leaves out a field that is unset.
+    is_checked: bool | UnsetType = UNSET  # its caller checks the answer against the output's schema
 
 
 class ToolCall(Struct, frozen=True, gc=False):
@@ -120,6 +122,11 @@ class Reply(Struct, omit_defaults=True):
     def cost(self) -> float | None:
         """The cost of all the call's attempts in USD, or None if no price is known."""
         return self.usage.cost
+
+    @property
+    def output(self) -> Any:
+        """The answer as a value of the call's `output` type, or None if it has none."""
+        return None
 
     @property
     def raw(self) -> Any:

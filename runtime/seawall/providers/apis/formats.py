@@ -1,5 +1,6 @@
 """A class given as `response_format`, as the JSON schema that it stands for."""
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any, get_origin
@@ -8,8 +9,10 @@ import msgspec
 
 from seawall_machines.failures.errors import ValidationError
 
-from .codec import Json, plain
+from .codec import Json, encode, plain
 from .names import legal_name
+
+MAX_ANSWER_ATTEMPTS = 3  # for an answer that fits an `output`, unless the caller says otherwise
 
 
 def with_output_schema(params: dict[str, Any]) -> dict[str, Any]:
@@ -28,25 +31,33 @@ def _format_of(kind: Any) -> Json:
         schema = write() if write else msgspec.json.schema(kind)
     except Exception as error:  # each library has its own
         raise ValidationError(f"{kind!r} cannot be a response_format: {error}") from None
-    if reference := schema.pop("$ref", None):  # providers want the root itself to be an object
-        name = reference.rpartition("/")[2]
-        schema |= plain(schema["$defs"][name])
-        if not any(each.get("$ref") == reference for each in subschemas(schema)):
-            del schema["$defs"][name]
+    schema = with_root_inline(schema)
     if schema.get("type") != "object" or "properties" not in schema:
         raise ValidationError(
             f"{kind!r} cannot be a response_format, which must be a class with fields, such as a"
             " pydantic model or a dataclass"
         )
-    if not schema.get("$defs"):
-        schema.pop("$defs", None)
     for each in [*subschemas(schema)]:
-        _make_strict(each)
+        make_strict(each)
     shape = {"name": legal_name(kind.__name__), "schema": schema, "strict": True}
     return {"type": "json_schema", "json_schema": shape}
 
 
-def _make_strict(schema: Json) -> None:
+def with_root_inline(schema: Json) -> Json:
+    """Providers want the root itself to be an object, and not a reference to one. It edits."""
+    reference, definitions = schema.get("$ref", ""), schema.get("$defs", {})
+    name = reference.removeprefix("#/$defs/")
+    if isinstance(definitions.get(name), dict):
+        del schema["$ref"]
+        schema |= plain(definitions[name])
+        if not re.search(re.escape(reference) + '["/]', encode(schema).decode()):
+            del definitions[name]
+    if not definitions:
+        schema.pop("$defs", None)
+    return schema
+
+
+def make_strict(schema: Json) -> None:
     """OpenAI enforces a schema only if it requires every key, and allows no other."""
     if "properties" in schema:
         schema["required"] = list(schema["properties"])

@@ -1,9 +1,11 @@
 """Edits that ask less of the provider, each with the check that Seawall makes in its place."""
 
+import json
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
-from ..apis.codec import Json, encode
+from ..apis.codec import UNREADABLE, Json, decode, encode, unfenced
 from ..apis.conversation import Reply, Untranslatable
 from ..apis.formats import subschemas
 from ..draft import CHAT, MESSAGES, RESPONSES, Draft
@@ -150,6 +152,8 @@ def _enforced(draft: Draft) -> Iterator[tuple[Json, str, str | None]]:
 
 
 def _check_against(draft: Draft, schema: bytes, tool: str | None) -> None:
+    if draft.is_checked and not tool:  # the caller can tell the model what is wrong
+        return
     if fault := first_look(schema)[0]:
         raise Untranslatable(f"the answer could not be checked, as {fault}")
     draft.check(partial(_breach, schema, tool))
@@ -159,9 +163,35 @@ async def _breach(schema: bytes, tool: str | None, reply: Reply) -> str | None:
     if tool:
         texts = [call.arguments for call in reply.tool_calls if call.name == tool]
     else:
-        texts = [] if reply.tool_calls else [reply.text]
+        texts = [] if reply.tool_calls else [_take_fence_off(reply)]
     what = f"the model's call of {tool!r}" if tool else "the model's answer"
     for text in texts:
         if problem := await breach(schema, text):
             return f"{what} {problem}"
     return None
+
+
+def _take_fence_off(reply: Reply) -> str:
+    """The caller was promised bare JSON. A stream has no body, and its pieces keep the fence."""
+    if reply.body and (bare := unfenced(reply.text)) != reply.text and not _is_json(reply.text):
+        body = decode(reply.body)
+        if (edited := _replaced(body, reply.text, bare)) != body:
+            reply.message = _replaced(reply.message, reply.text, bare)
+            reply.text, reply.body = bare, json.dumps(edited).encode()
+    return reply.text
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except UNREADABLE:
+        return False
+    return True
+
+
+def _replaced(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        return {name: _replaced(each, old, new) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_replaced(each, old, new) for each in value]
+    return new if value == old else value

@@ -15,7 +15,7 @@ from msgspec import NODEFAULT, UNSET
 from seawall_machines.failures.errors import ToolExecutionError
 
 from ...extras import install_advice
-from ..transcript import Json
+from ..apis.codec import Json
 from .annotations import Survey, check_default, is_field
 
 if TYPE_CHECKING:

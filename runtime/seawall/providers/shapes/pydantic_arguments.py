@@ -12,7 +12,7 @@ import typing_extensions
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
-from ..transcript import Json
+from ..apis.codec import Json
 from .annotations import META_LIMITS, Survey
 
 _BOUNDS = {
