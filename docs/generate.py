@@ -78,8 +78,8 @@ PAGES = {
     "lab": (
         "The lab",
         """Provider SimulatedTransport serve Answer Fail Hang Reset Raw Received vector_for
-        Behaviour Limit Phase Account load_scenario read_scenario BUILT_IN Scenario Load
-        run_scenario Result seawall_client backoff_client Stage Call""",
+        Behaviour Limit Phase Account Batches Flex BatchRequest load_scenario read_scenario
+        BUILT_IN Scenario Load run_scenario Result seawall_client backoff_client Stage Call""",
     ),
 }
 
@@ -123,7 +123,7 @@ INTERNAL = {
     " prefixes",
     "Limit": "size",
     "Load": "rows trace_end expected_calls scaled calls",
-    "Provider": "bills tokens respond arrivals",
+    "Provider": "bills tokens receive respond arrivals",
     "Scenario": "config_at calls expected_calls trace_files with_own_config",
     "SimulatedTransport": "handle_async_request",
 }

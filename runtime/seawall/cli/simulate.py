@@ -7,7 +7,7 @@ import anyio
 from seawall_machines.failures.errors import ValidationError
 
 from ..core.config.documents import convert, read_toml
-from ..lab import Behaviour, Fail, Hang, Provider, Reset, serve
+from ..lab import Batches, Behaviour, Fail, Flex, Hang, Provider, Reset, serve
 from ..lab.simulator.steps import Step
 from .terminal import tell
 
@@ -67,10 +67,12 @@ async def simulate(
         seed=seed,
         api_key=api_key,
         record=False,
+        batches=Batches(time=60, validation=2, cancel_time=5),  # as someone is waiting
+        flex=Flex(),
     )
     async with serve(provider, port=port) as base_url:
         print(base_url, flush=True)
-        tell("Serving chat completions, Responses, messages and embeddings. Ctrl-C stops it.")
+        tell("Serving chat, Responses, messages, embeddings and batches. Ctrl-C stops it.")
         await anyio.sleep_forever()
 
 

@@ -12,7 +12,14 @@ from .harness.scenario import (
     load_scenario as load_scenario,
     read_scenario as read_scenario,
 )
-from .simulator.behaviour import Behaviour as Behaviour, Limit as Limit, Phase as Phase
+from .simulator.batches.wire import BatchRequest as BatchRequest
+from .simulator.behaviour import (
+    Batches as Batches,
+    Behaviour as Behaviour,
+    Flex as Flex,
+    Limit as Limit,
+    Phase as Phase,
+)
 from .simulator.embeddings import vector_for as vector_for
 from .simulator.meters import Account as Account
 from .simulator.provider import Provider as Provider

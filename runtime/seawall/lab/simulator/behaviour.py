@@ -16,6 +16,8 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Size = Annotated[int, Meta(gt=0, le=1_000_000)]
 # Not tuple[Size, Size]: in a union with a bounded int, that crashes msgspec 0.23.
 Range = Annotated[tuple[Size, ...], Meta(min_length=2, max_length=2)]
+Wait = Annotated[float, Meta(ge=0)]  # with no bound, so that it can stand for a stall
+Count = Annotated[int, Meta(ge=0)]
 PerMinute = Annotated[float, Meta(ge=1, le=1e12)]
 
 # The limits that each make of provider has.
@@ -49,6 +51,26 @@ class Limit(Section, frozen=True):
     def size(self) -> float:
         """The most that it lets through at once."""
         return self.rate * self.window if self.window else self.burst or max(self.rate, 1)
+
+
+class Batches(Section, frozen=True):
+    """How a simulated provider's batch APIs behave. Times are seconds."""
+
+    time: Wait = 1800  # over which a batch's rows finish; at 24 hours the rest expire
+    validation: Wait = 30  # before an OpenAI batch begins
+    cancel_time: Wait = 120
+    queue_tokens: Count | None = None  # for each model; past them, an OpenAI batch fails
+    queue_requests: Count | None = None  # past them, Anthropic refuses a batch with a 429
+    fail_share: Share = 0  # of rows, which end with a server error
+    fail_batch_share: Share = 0  # of OpenAI batches, which fail whole
+    is_down: bool = False  # every route of batches and files gives a 503
+
+
+class Flex(Section, frozen=True):
+    """How a simulated provider treats requests for OpenAI's flex tier."""
+
+    slowness: Annotated[float, Meta(gt=0, le=1e6)] = 3  # a factor on an answer's time
+    refuse_share: Share = 0  # of them, which get a 429 for lack of capacity
 
 
 class Phase(Section, frozen=True):
@@ -111,6 +133,9 @@ class Behaviour(Section, frozen=True, kw_only=True):
     # Written out of sight after a stream's first sentence, if it may call a tool or reason.
     hidden_tokens: Size | None = None
     takes_prefill: bool = True  # as Claude did up to 4.5
+
+    batches: Batches | None = None  # these two come before the `Provider`'s own
+    flex: Flex | None = None
 
     phases: Annotated[tuple[Phase, ...], Meta(max_length=200)] = ()
 

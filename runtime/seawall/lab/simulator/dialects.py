@@ -10,18 +10,28 @@ from seawall_machines.records import Usage
 
 from .steps import Answer, Fail, Received, count_tokens
 
+# Nothing in an answer from an OpenAI batch shows that it was cheaper.
+_OPENAI_TIERS: dict[str, dict[str, Any]] = {
+    "standard": {},
+    "flex": {"service_tier": "flex"},
+    "batch": {"service_tier": "default"},
+}
+
 
 class Writer:
     """Writes one answer to one request."""
 
-    def __init__(self, request: Received, answer: Answer) -> None:
-        self.request = request
+    def __init__(self, request: Received, answer: Answer, tier: str = "standard") -> None:
+        self.request, self.tier = request, tier
         self.model = request.body.get("model", "simulated")
         self.text = "".join(answer.chunks)
         self.calls = answer.tool_calls
         self.finish = answer.finish_reason or ("tool_calls" if self.calls else "stop")
-        self.usage = answer.usage or Usage(
-            count_tokens(request.prompt),
+        self.usage = self.count(answer)
+
+    def count(self, answer: Answer) -> Usage:
+        return answer.usage or Usage(
+            count_tokens(self.request.prompt),
             count_tokens(self.text + "".join(call.arguments for call in self.calls)),
         )
 
@@ -87,6 +97,7 @@ class OpenAI(Writer):
         return b"data: %b\n\n" % self._envelope("chat.completion.chunk", **fields)
 
     def _envelope(self, kind: str, **fields: Any) -> bytes:
+        fields |= _OPENAI_TIERS[self.tier]
         return encode(dict(id="chatcmpl-sim", object=kind, created=1, model=self.model, **fields))
 
     def _usage(self) -> dict[str, Any]:
@@ -178,12 +189,14 @@ class Anthropic(Writer):
 
     def _turn(self, content: list[dict[str, Any]], output_tokens: int) -> dict[str, Any]:
         read, written = self.usage.cached_tokens, self.usage.cache_write_tokens
-        usage = {
+        usage: dict[str, Any] = {
             "input_tokens": self.usage.input_tokens - read - written,
             "cache_creation_input_tokens": written,
             "cache_read_input_tokens": read,
             "output_tokens": output_tokens,
         }
+        if self.tier == "batch":
+            usage["service_tier"] = "batch"
         turn = {"id": "msg_sim", "type": "message", "role": "assistant", "model": self.model}
         return turn | {"content": content, "stop_reason": None, "usage": usage}
 
@@ -197,8 +210,8 @@ class Responses(Writer):
 
     error = staticmethod(OpenAI.error)
 
-    def __init__(self, request: Received, answer: Answer) -> None:
-        super().__init__(request, answer)
+    def __init__(self, request: Received, answer: Answer, tier: str = "standard") -> None:
+        super().__init__(request, answer, tier)
         self._numbers = count()
         self._at = {"item_id": "msg_sim", "output_index": 0, "content_index": 0}
         self._status = "incomplete" if self.finish in _INCOMPLETE else "completed"
@@ -258,7 +271,7 @@ class Responses(Writer):
         usual: dict[str, Any] = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
         usual["max_output_tokens"] = None
         echo = {name: self.request.body.get(name, value) for name, value in usual.items()}
-        return head | echo | {"status": status, "output": output}
+        return head | echo | _OPENAI_TIERS[self.tier] | {"status": status, "output": output}
 
     def _finished(self) -> dict[str, Any]:
         usage, reason = self.usage, _INCOMPLETE.get(self.finish)

@@ -7,8 +7,10 @@ from typing import Any
 
 from msgspec.json import encode
 
+from seawall_machines.records import Usage
+
 from .dialects import OpenAI
-from .steps import Fail, count_tokens
+from .steps import Answer, Fail, count_tokens
 
 DIMENSIONS = 8
 _MOST_TEXTS, _MOST_TOKENS, _LONGEST = 2048, 300_000, 8192
@@ -25,7 +27,7 @@ def _packed(vector: list[float]) -> bytes:
     return struct.pack(f"<{len(vector)}f", *vector)
 
 
-def _texts(body: dict[str, Any]) -> list[Any]:
+def texts_of(body: dict[str, Any]) -> list[Any]:
     given = body["input"]
     return given if isinstance(given, list) and given and type(given[0]) is not int else [given]
 
@@ -35,7 +37,7 @@ def _tokens(text: str | list[int]) -> int:
 
 
 def refusal_of(body: dict[str, Any]) -> Fail | None:
-    texts = _texts(body)
+    texts = texts_of(body)
     if len(texts) > _MOST_TEXTS or not all(t and isinstance(t, str | list) for t in texts):
         return Fail(400, "'$.input' is invalid.")
     sizes = [*map(_tokens, texts)]
@@ -50,12 +52,15 @@ def refusal_of(body: dict[str, Any]) -> Fail | None:
 class Embeddings(OpenAI):
     """Any `Answer` stands for the right vectors."""
 
+    def count(self, answer: Answer) -> Usage:
+        return Usage(sum(map(_tokens, texts_of(self.request.body))))
+
     def whole(self) -> bytes:
         body = self.request.body
-        texts, dimensions = _texts(body), body.get("dimensions") or DIMENSIONS
+        texts, dimensions = texts_of(body), body.get("dimensions") or DIMENSIONS
         write = _packed if body.get("encoding_format") == "base64" else list
         vectors = (write(vector_for(text, self.model, dimensions)) for text in texts)
         data = [{"object": "embedding", "index": i, "embedding": v} for i, v in enumerate(vectors)]
-        tokens = sum(map(_tokens, texts))
+        tokens = self.usage.input_tokens
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return encode({"object": "list", "data": data, "model": self.model, "usage": usage})

@@ -18,6 +18,7 @@ from .steps import Answer, Fail, Hang, Raw, Received, Reset
 from .vendors import BURST, Reading, Tokens, Vendor, vendor_of
 
 TOKENS_PER_CHUNK = 16
+_TOO_MANY_MARKS = Fail(400, f"At most {MOST_MARKS} blocks may have cache_control.")
 
 
 class Work:
@@ -72,7 +73,8 @@ class Work:
         else:
             await anyio.sleep_until(self._began + work)
 
-    def close(self) -> None:
+    def close(self) -> int:
+        """End it, and give the output tokens that are billed."""
         model, now, tokens = self._model, anyio.current_time(), self._tokens
         behaviour, whole = model.at(self._began), self._ready[-1]
         model.running -= 1
@@ -94,6 +96,7 @@ class Work:
             if charge.produced and unwritten:
                 left = start + max(worked, self._reading)
                 meter.spread(-unwritten * charge.produced, left, start + whole)
+        return written
 
 
 class Model:
@@ -116,7 +119,39 @@ class Model:
     def _vendor_at(self, time: float) -> Vendor:
         return self._vendors[max(bisect_right(self._edges, time - self.origin) - 1, 0)]
 
-    async def admit(self, request: Received) -> Work | Fail | Hang | Raw:
+    def changes(self, start: float, end: float) -> list[float]:
+        """The times between those two at which the behaviour changes."""
+        return [at for edge in self._edges if start < (at := self.origin + edge) < end]
+
+    def answer(self, request: Received) -> Answer | Fail:
+        """A batch's row. It meets no limit, fault or cache, and takes no time."""
+        vendor, prompt = self._vendor_at(request.at), Prompt(request.body)
+        if isinstance(start := start_of(request.body, vendor.behaviour), Fail):
+            return start
+        if vendor.caching == "when asked" and len(prompt.marks) > MOST_MARKS:
+            return _TOO_MANY_MARKS
+        thinking, length, _, finish = self._lengths(request, prompt, start, vendor.behaviour)
+        shown = length - thinking
+        text = "sea " * shown
+        if start != Start() and shown:
+            text = start.lead + words(start.token, start.token + shown)
+        return Answer(text, usage=Usage(prompt.tokens, length, 0, thinking), finish_reason=finish)
+
+    def _lengths(
+        self, request: Received, prompt: Prompt, start: Start, behaviour: Behaviour
+    ) -> tuple[int, int, int | None, str]:
+        """An answer's reasoning, its whole length, the most that it may be, and why it ends."""
+        body = request.body
+        quantile = self._random.random() if prompt.quantile is None else prompt.quantile
+        thinking = 0 if prompt.exactly else behaviour.thinking(quantile, _effort(body))
+        wanted = prompt.exactly or thinking + behaviour.length(quantile)
+        wanted = max(wanted - start.token, thinking)
+        most = body.get("max_completion_tokens") or body.get("max_tokens")
+        most = most or body.get("max_output_tokens")
+        length = 0 if request.path.endswith("/embeddings") else min(wanted, most or wanted)
+        return min(thinking, length), length, most, "length" if length < wanted else "stop"
+
+    async def admit(self, request: Received, slowness: float = 1) -> Work | Fail | Hang | Raw:
         # One wait stands for both legs: no client can tell where in the loop the delay lies.
         await anyio.sleep(self.at(request.at).round_trip)
         now = anyio.current_time()
@@ -138,18 +173,11 @@ class Model:
         if isinstance(start := start_of(body, behaviour), Fail):
             return start
         prompt = Prompt(body)
-        quantile = self._random.random() if prompt.quantile is None else prompt.quantile
-        thinking = 0 if prompt.exactly else behaviour.thinking(quantile, _effort(body))
-        wanted = prompt.exactly or thinking + behaviour.length(quantile)
-        wanted = max(wanted - start.token, thinking)
-        most = body.get("max_completion_tokens") or body.get("max_tokens")
-        most = most or body.get("max_output_tokens")
-        length = 0 if request.path.endswith("/embeddings") else min(wanted, most or wanted)
-        thinking = min(thinking, length)
+        thinking, length, most, finish = self._lengths(request, prompt, start, behaviour)
         sought = kept = prompt.pieces() if vendor.caching == "always" else []
         if vendor.caching == "when asked":
             if len(prompt.marks) > MOST_MARKS:
-                return Fail(400, f"At most {MOST_MARKS} blocks may have cache_control.")
+                return _TOO_MANY_MARKS
             sought, kept = prompt.marked()
         kept = [each for each in kept if vendor.cache_read(each[1])]
         cached = vendor.cache_read(self.cache.longest(sought, now))
@@ -170,12 +198,11 @@ class Model:
         if behaviour.hidden_tokens and len(ends) > 1 and (body.get("tools") or _effort(body)):
             chunks[0] = words(0, 1) if start == Start() else chunks[0]
             ends[1:] = (end + behaviour.hidden_tokens * (start == Start()) for end in ends[1:])
-        noise = self._random.lognormvariate(-(behaviour.noise**2) / 2, behaviour.noise)
+        noise = slowness * self._random.lognormvariate(-(behaviour.noise**2) / 2, behaviour.noise)
         reading, *ready = (noise * behaviour.work(prompt.tokens - cached, n) for n in (0, *ends))
         self.cache.touch(sought, now)
         written = kept[-1][1] - cached if kept and vendor.caching == "when asked" else 0
         usage = Usage(prompt.tokens, length, cached, thinking, written)
-        finish = "length" if length < wanted else "stop"
         answer = Answer(chunks, usage=usage, finish_reason=finish, headers=headers)
         if len(chunks) > 1:
             answer = self._troubled(answer, ready, behaviour)

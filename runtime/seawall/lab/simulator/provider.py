@@ -1,57 +1,43 @@
 """The simulated provider: one implementation behind both the socket and the in-memory transport."""
 
+import re
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any, TypedDict
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from inspect import isawaitable, iscoroutine
+from random import Random
+from typing import cast
 
 import anyio
-import msgspec
 from msgspec.structs import replace
 
 from seawall_machines.records import Usage
 
-from ...hosts.server import Dropped, Head, Parts
-from .behaviour import Behaviour
-from .dialects import VLLM, Anthropic, OpenAI, Responses
-from .embeddings import Embeddings, refusal_of
+from ...hosts.server import Dropped, Parts, Request
+from .batches.service import ROUTE, Later, Service
+from .batches.wire import BatchRequest
+from .behaviour import Batches, Behaviour, Flex
+from .dialects import VLLM, Anthropic, OpenAI
+from .embeddings import refusal_of
 from .meters import Account
 from .model import Model, Work
-from .steps import Answer, Fail, Hang, Raw, Received, Reset, Step
+from .responses import answer_parts, dialect_of, other_parts
+from .steps import Answer, Fail, Hang, Raw, Received, Reset, Step, parse
 
 Responder = Callable[[Received], Step | Awaitable[Step]]
+Fault = Fail | Hang | Reset | Raw
+BatchHook = Callable[[str, str, str], Fault | Awaitable[Fault | None] | None]
 
-_JSON = {"content-type": "application/json"}
-_EVENTS = {"content-type": "text/event-stream"}
-_DIALECTS: dict[str, type[OpenAI | Anthropic | Responses]] = {
-    "messages": Anthropic,
-    "responses": Responses,
-    "embeddings": Embeddings,
-}
 _GREETING = Answer(["Hello ", "from ", "the ", "simulated ", "provider."])
-
-
-class _OutputConfig(TypedDict, total=False):
-    effort: str | None
-
-
-class _Checked(TypedDict, total=False):
-    """The fields of a request that the provider reads."""
-
-    messages: list[dict[str, Any]]
-    input: str | list[Any]
-    max_output_tokens: int | None
-    reasoning: _OutputConfig | None
-    max_tokens: int | None
-    max_completion_tokens: int | None
-    stream_options: dict[str, Any] | None
-    reasoning_effort: str | None
-    output_config: _OutputConfig | None
+_WRONG_KEY = Fail(401, "Incorrect API key provided.", "invalid_api_key")
+_NO_CAPACITY = Fail(429, "Resource unavailable. Please try again later.", "resource_unavailable")
 
 
 class Provider:
     """A simulated provider, for tests and benchmarks.
 
     It answers with the steps of `script` in turn, and then by `behaviour`, or else `default`.
+    With `batches` it serves the batch APIs, and with `flex` OpenAI's flex tier.
     """
 
     def __init__(
@@ -64,17 +50,57 @@ class Provider:
         record: bool = True,
         account: Account | None = None,
         serves_responses: bool = True,
+        batches: Batches | None = None,
+        flex: Flex | None = None,
     ) -> None:
         self.script = deque(script)
         self.default = default
         self.api_key = api_key
         self.record = record
         self.serves_responses = serves_responses
+        self.flex = flex
         self.requests: list[Received] = []
+        self.batch_requests: list[BatchRequest] = []
+        self.on_batch_request: BatchHook | None = None
         self.arrivals: list[float] = []  # seconds after `start`; kept even where `record` is off
         self.in_flight = self.peak_in_flight = 0
         self._model = behaviour and Model(behaviour, seed, account)
         self._origin: float | None = None
+        self._random = Random(f"flex {seed}")
+        self._billed = dict.fromkeys(("standard", "flex", "batch"), Usage())
+        self._paid: list[tuple[str, Received]] = []
+        self._batches = batches
+        self._service = Service(seed, self._choose_for_row, self._bill)
+        self._caught_up: float | None = None  # the time that the batches have reached
+        self._is_catching_up = False
+
+    @property
+    def batches(self) -> Batches | None:
+        """How its batch APIs behave. A new value holds from now, for running batches too."""
+        return self._batches
+
+    @batches.setter
+    def batches(self, batches: Batches | None) -> None:
+        self._catch_up()
+        self._batches = batches
+
+    @property
+    def billed(self) -> dict[str, Usage]:
+        """The usage that it has billed in each tier: `standard`, `flex` and `batch`."""
+        self._catch_up()
+        return dict(self._billed)
+
+    @property
+    def paid(self) -> list[tuple[str, Received]]:
+        """The tier and the request of each answer that it has billed, if `record` is on."""
+        self._catch_up()
+        return self._paid
+
+    @property
+    def stored(self) -> set[str]:
+        """The ids of the files and the Anthropic batches that still hold prompts or answers."""
+        self._catch_up()
+        return self._service.stored
 
     @property
     def bills(self) -> list[tuple[int | None, Usage]]:
@@ -93,112 +119,169 @@ class Provider:
             self._model.origin = self._origin
         return self._origin
 
+    def receive(self, request: Request, scheme: str = "http") -> Parts:
+        """The response to any request: its status and headers, and then its body in pieces."""
+        path, query, headers, body = request.path, request.query, request.headers, request.body
+        if route := ROUTE.search(path):
+            now = self.start() if self._origin is None else anyio.current_time()
+            if settings := self._batches_at(now):
+                asked = BatchRequest(now, request.method, path, query, headers, body, scheme)
+                return self._respond_about_batches(asked, route, settings)
+        return self.respond(path, query, headers, body)
+
     async def respond(self, path: str, query: str, headers: dict[str, str], body: bytes) -> Parts:
-        """The response to one request: its status and headers, and then its body in pieces."""
+        """The response to a request that is not about a batch or a file."""
         origin = self.start() if self._origin is None else self._origin
-        request = Received(anyio.current_time(), path, headers, _parse(body), query)
+        request = Received(anyio.current_time(), path, headers, parse(body), query)
         self.arrivals.append(request.at - origin)
         if self.record:
             self.requests.append(request)
         self.in_flight += 1
         self.peak_in_flight = max(self.peak_in_flight, self.in_flight)
-        work = None
+        flex, streamed = self._flex_for(request), bool(request.body.get("stream"))
+        tier, slowness = ("flex", flex.slowness) if flex else ("standard", 1)
+        work, usage = None, Usage()
         try:
-            step = await self._choose(request)
+            step = await self._choose(request, flex)
             if isinstance(step, Work):
                 work, step = step, step.answer
-            elif isinstance(step, Answer | Fail) and step.delay:
-                await anyio.sleep(step.delay)
             is_vllm = work and self._model and self._model.at(request.at).like == "vllm"
-            for part in _parts(request, step, VLLM if is_vllm else OpenAI):
-                if isinstance(part, Hang):
-                    await anyio.sleep_forever()
-                elif isinstance(part, Reset):
-                    raise Dropped
+            dialect = dialect_of(path, VLLM if is_vllm else OpenAI)
+            if isinstance(step, Answer):
+                writer = dialect(request, step, tier)
+                parts, usage = answer_parts(step, writer, streamed), writer.usage
+                if not work:  # in full, even if its client leaves
+                    self._bill(tier, request, usage)
+            else:
+                parts = other_parts(step, dialect, streamed)
+            if isinstance(step, Answer | Fail) and step.delay:
+                await anyio.sleep(step.delay * slowness)
+            for part in parts:
+                if isinstance(part, Hang | Reset):
+                    await _break_off(part)
                 elif not isinstance(part, range):
                     yield part
                 elif work:
                     await work.reach(part.stop)
                 elif isinstance(step, Answer) and step.chunk_delay and part:
-                    await anyio.sleep(step.chunk_delay * len(part))
+                    await anyio.sleep(step.chunk_delay * len(part) * slowness)
         finally:
             self.in_flight -= 1
             if work:
-                work.close()
+                self._bill(tier, request, replace(usage, output_tokens=work.close()))
 
-    async def _choose(self, request: Received) -> Step | Work:
+    async def _choose(self, request: Received, flex: Flex | None) -> Step | Work:
+        if refusal := self._refusal_of(request):
+            return refusal
+        if flex and self._random.random() < flex.refuse_share:
+            if self._model:
+                await anyio.sleep(self._model.at(request.at).round_trip)
+            return _NO_CAPACITY
+        if self._model and not self.script:
+            return await self._model.admit(request, flex.slowness if flex else 1)
+        step = self.script.popleft() if self.script else self.default
+        chosen = step(request) if callable(step) else step
+        return chosen if isinstance(chosen, Step) else await chosen
+
+    def _choose_for_row(self, request: Received) -> Step | Later:
+        if refusal := self._refusal_of(request, checks_key=False):
+            return refusal
+        if self._model and not self.script:
+            return self._model.answer(request)
+        step = self.script.popleft() if self.script else self.default
+        if not callable(step):
+            return step
+        if isinstance(chosen := step(request), Step):
+            return chosen
+        if iscoroutine(chosen):
+            chosen.close()  # It has not begun, and nobody may ever ask for it.
+        return cast(Later, partial(step, request))
+
+    def _refusal_of(self, request: Received, checks_key: bool = True) -> Fail | None:
         is_responses = self.serves_responses and request.path.endswith("/responses")
         is_embeddings = request.path.endswith("/embeddings")
         has_input = is_responses or is_embeddings
         if not (has_input or request.path.endswith(("/chat/completions", "/messages"))):
             return Fail(404, "Unknown request URL.", "unknown_url")
-        if self.api_key is not None and self.api_key not in _keys(request.headers):
-            return Fail(401, "Incorrect API key provided.", "invalid_api_key")
+        if checks_key and not self._takes_key(request.headers):
+            return _WRONG_KEY
         if ("input" if has_input else "messages") not in request.body:
             return Fail(400, "The body must be a JSON chat request with a list of messages.")
-        if is_embeddings and (refusal := refusal_of(request.body)):
-            return refusal
-        if self._model and not self.script:
-            return await self._model.admit(request)
-        step = self.script.popleft() if self.script else self.default
-        chosen = step(request) if callable(step) else step
-        return chosen if isinstance(chosen, Step) else await chosen
+        return refusal_of(request.body) if is_embeddings else None
 
+    def _takes_key(self, headers: Mapping[str, str]) -> bool:
+        if self.api_key is None:
+            return True
+        bearer = headers.get("authorization", "").removeprefix("Bearer ")
+        return self.api_key in (bearer, headers.get("x-api-key"), headers.get("api-key"))
 
-def _parse(body: bytes) -> dict[str, Any]:
-    """The request's fields, or none where it is malformed."""
-    try:
-        fields: dict[str, Any] = msgspec.json.decode(body)
-        msgspec.convert(fields, _Checked)
-    except ValueError:
-        return {}
-    return fields
+    def _bill(self, tier: str, request: Received, usage: Usage) -> None:
+        self._billed[tier] += usage
+        if self.record:
+            self._paid.append((tier, request))
 
+    def _flex_for(self, request: Received) -> Flex | None:
+        is_asked = request.body.get("service_tier") == "flex"
+        if not (is_asked and request.path.endswith(("/chat/completions", "/responses"))):
+            return None
+        return (self._model.at(request.at).flex if self._model else None) or self.flex
 
-def _keys(headers: Mapping[str, str]) -> tuple[str | None, ...]:
-    bearer = headers.get("authorization", "").removeprefix("Bearer ")
-    return bearer, headers.get("x-api-key"), headers.get("api-key")
+    def _batches_at(self, time: float) -> Batches | None:
+        return (self._model.at(time).batches if self._model else None) or self._batches
 
-
-def _parts(
-    request: Received, step: Step, chat: type[OpenAI]
-) -> Iterator[Head | bytes | range | Hang | Reset]:
-    """A response in order. A range stands for the time from one chunk, by number, to another."""
-    dialect = _DIALECTS.get(request.path.rpartition("/")[2], chat)
-    streamed = request.body.get("stream")
-    if isinstance(step, Hang | Reset):
-        yield step
-    elif isinstance(step, Raw):
-        yield step.status, step.headers
-        yield step.body.encode() if isinstance(step.body, str) else step.body
-    elif isinstance(step, Fail):
-        as_event = streamed and step.in_body
-        headers = {**(_EVENTS if as_event else _JSON), **step.headers}
-        if step.retry_after is not None:
-            headers["retry-after"] = f"{step.retry_after:.10g}"
-        yield 200 if step.in_body else step.status, headers
-        yield dialect.error_event(step) if as_event else dialect.error(step)
-    else:
-        writer = dialect(request, step)
-        then = replace(step.then, in_body=True) if isinstance(step.then, Fail) else step.then
-        if streamed:
-            yield 200, {**_EVENTS, **step.headers}
-            yield writer.opening()
-            for number, chunk in enumerate(step.chunks):
-                yield range(max(number - 1, 0), number)
-                yield writer.chunk(chunk)
-            calls = writer.tool_calls() if step.tool_calls or not then else b""  # it ends the text
-            if isinstance(then, Fail):
-                yield calls + dialect.error_event(then)
+    async def _respond_about_batches(
+        self, request: BatchRequest, route: re.Match[str], settings: Batches
+    ) -> Parts:
+        if self.record:
+            self.batch_requests.append(request)
+        if self._caught_up is None:
+            self._caught_up = request.at
+        step = await self._intercept(request, "before")
+        if step is None:
+            self._catch_up()
+            await self._service.ask_responders()
+            request = replace(request, at=anyio.current_time())  # either may have waited
+            settings = self._batches_at(request.at) or settings
+            if settings.is_down:
+                step = Fail(503)
+            elif not self._takes_key(request.headers):
+                step = _WRONG_KEY
             else:
-                yield calls + (b"" if then else writer.ending())
-        else:
-            yield range(len(step.chunks) - 1)
-            yield 200, {**_JSON, **step.headers}
-            if isinstance(then, Fail):
-                yield dialect.error(then)
+                step = self._service.handle(request, route, settings)
+            step = await self._intercept(request, "after") or step
+        if isinstance(step, Fail) and step.delay:
+            await anyio.sleep(step.delay)
+        for part in other_parts(step, Anthropic if route[1] == "messages/batches" else OpenAI):
+            if isinstance(part, Hang | Reset):
+                await _break_off(part)
             else:
-                whole = writer.whole()
-                yield whole[: len(whole) // 2] if then else whole
-        if isinstance(then, Hang | Reset):
-            yield then
+                yield part
+
+    async def _intercept(self, request: BatchRequest, when: str) -> Fault | None:
+        hook = self.on_batch_request
+        step = hook(request.method, request.path, when) if hook else None
+        return await step if isawaitable(step) else step
+
+    def _catch_up(self) -> None:
+        """Do what the batches would have done by now, a phase at a time."""
+        if self._caught_up is None or self._is_catching_up:  # A responder may read `paid`.
+            return
+        try:
+            now = anyio.current_time()
+        except RuntimeError:  # The run is over, and its clock with it.
+            return
+        self._is_catching_up = True
+        try:
+            changes = self._model.changes(self._caught_up, now) if self._model else []
+            for end in *changes, now:
+                settings = self._batches_at((self._caught_up + end) / 2)
+                self._service.advance(end, settings or Batches())
+                self._caught_up = end
+        finally:
+            self._is_catching_up = False
+
+
+async def _break_off(step: Hang | Reset) -> None:
+    if isinstance(step, Reset):
+        raise Dropped
+    await anyio.sleep_forever()

@@ -14,7 +14,7 @@ async def serve(provider: Provider, *, port: int = 0) -> AsyncIterator[str]:
     """Serve a `Provider` on loopback, on any free port by default, and give its base URL."""
 
     def respond(request: Request) -> Parts:
-        return provider.respond(request.path, request.query, request.headers, request.body)
+        return provider.receive(request)
 
     async with serve_http(respond, LOOPBACK, port, _LARGEST_BODY) as port:
         yield f"http://{LOOPBACK}:{port}/v1"

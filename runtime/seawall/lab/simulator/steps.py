@@ -1,7 +1,7 @@
 """What a simulated provider receives, and the things that a script can make it do."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import msgspec
 from msgspec import Struct
@@ -29,6 +29,34 @@ class Received(Struct, frozen=True):
         return "".join(
             c if isinstance(c, str) else msgspec.json.encode(c).decode() for c in contents
         )
+
+
+class _OutputConfig(TypedDict, total=False):
+    effort: str | None
+
+
+class _Checked(TypedDict, total=False):
+    """The fields of a request that the provider reads."""
+
+    messages: list[dict[str, Any]]
+    input: str | list[Any]
+    max_output_tokens: int | None
+    reasoning: _OutputConfig | None
+    max_tokens: int | None
+    max_completion_tokens: int | None
+    stream_options: dict[str, Any] | None
+    reasoning_effort: str | None
+    output_config: _OutputConfig | None
+
+
+def parse(body: bytes | msgspec.Raw) -> dict[str, Any]:
+    """The request's fields, or none where it is malformed."""
+    try:
+        fields: dict[str, Any] = msgspec.json.decode(body)
+        msgspec.convert(fields, _Checked)
+    except ValueError:
+        return {}
+    return fields
 
 
 def contents_of(body: dict[str, Any]) -> list[Any]:

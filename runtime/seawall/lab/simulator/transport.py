@@ -6,7 +6,7 @@ from typing import Self, cast
 import anyio
 import httpx
 
-from ...hosts.server import Dropped, Head, Parts
+from ...hosts.server import Dropped, Head, Parts, Request
 from .provider import Provider
 
 
@@ -25,8 +25,9 @@ class SimulatedTransport(httpx.AsyncBaseTransport):
         url = request.url
         if (provider := self.providers.get(url.host)) is None:
             raise httpx.ConnectError(f"Connection refused by {url.host}", request=request)
-        sent = dict(request.headers.items())
-        parts = provider.respond(url.path, url.query.decode(), sent, await request.aread())
+        sent, body = dict(request.headers.items()), await request.aread()
+        received = Request(request.method, url.path, url.query.decode(), sent, body)
+        parts = provider.receive(received, url.scheme)
         try:
             status, headers = cast(Head, await anext(parts))
         except Dropped:
