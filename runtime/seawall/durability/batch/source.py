@@ -5,7 +5,7 @@ import json
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,13 +21,33 @@ ONE_OBJECT = 'each line must be one object, such as {"prompt": "Hello"}'
 _SCREENFUL = 20
 
 
-class Source:
-    """Gathers the faults of its lines, so that one run names them all."""
+class Faults:
+    """Gathers the faults of an input's lines or rows, so that one run names them all."""
+
+    def __init__(self, name: str, unit: str) -> None:
+        self.name = name
+        self._unit = unit
+        self._faults: list[tuple[int, str]] = []
+
+    def fault(self, number: int, problem: object) -> None:
+        self._faults.append((number, str(problem)))
+        if len(self._faults) > _SCREENFUL:
+            self.check()
+
+    def check(self) -> None:
+        """Raise the faults, if there are any."""
+        faults = sorted(self._faults)
+        named = [f"{self.name}, {self._unit} {at}: {what}" for at, what in faults[:_SCREENFUL]]
+        if faults:
+            raise ValidationError("\n".join(named + ["and more"] * (len(faults) > _SCREENFUL)))
+
+
+class Source(Faults):
+    """A JSONL file."""
 
     def __init__(self, path: Path) -> None:
+        super().__init__("standard input" if path == STDIN else str(path), "line")
         self.path = path
-        self.name = "standard input" if path == STDIN else str(path)
-        self._faults: list[tuple[int, str]] = []
 
     def values(self) -> Iterator[tuple[int, Any]]:
         """Each line that is JSON, with its number."""
@@ -54,27 +74,21 @@ class Source:
             except ValueError as error:
                 self.fault(number, f"{error}; {ONE_OBJECT}")
 
-    def fault(self, number: int, problem: object) -> None:
-        self._faults.append((number, str(problem)))
-        if len(self._faults) > _SCREENFUL:
-            self.check()
-
-    def check(self) -> None:
-        """Raise the faults, if there are any."""
-        faults = sorted(self._faults)
-        named = [f"{self.name}, line {number}: {what}" for number, what in faults[:_SCREENFUL]]
-        if faults:
-            raise ValidationError("\n".join(named + ["and more"] * (len(faults) > _SCREENFUL)))
-
     def _lines(self) -> Iterator[bytes]:
-        opener = gzip.open if self.path.suffix.lower() == ".gz" else open
-        try:
-            is_piped = self.path == STDIN
-            with nullcontext(sys.stdin.buffer) if is_piped else opener(self.path, "rb") as file:
-                yield from iter(partial(file.readline, MAX_BYTES), b"")
-        except (OSError, EOFError, zlib.error) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise ValidationError(f"{self.name}: cannot read the file: {cause}") from None
+        with opened(self.path, self.name) as file:
+            yield from iter(partial(file.readline, MAX_BYTES), b"")
+
+
+@contextmanager
+def opened(path: Path, name: str) -> Iterator[Any]:
+    """The file's bytes, unpacked. A failure to read them is the caller's mistake."""
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with nullcontext(sys.stdin.buffer) if path == STDIN else opener(path, "rb") as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ValidationError(f"{name}: cannot read the file: {cause}") from None
 
 
 def _decode(text: str) -> Any:

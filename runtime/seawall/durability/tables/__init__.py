@@ -1,0 +1,1 @@
+"""Tables: their rows become prompts, and the answers become columns beside them."""
