@@ -92,3 +92,10 @@ def test_a_functions_own_mistakes_are_not_taken_for_the_tables():
         prompter(lambda row: {}[row["a"]])({"a": "x"})
     with pytest.raises(ValidationError, match="must not be async"):
         prompter(lambda row: fetched(row))({})
+
+
+def test_a_heading_in_capitals_or_under_a_title_is_pointed_out():
+    with pytest.raises(ValidationError, match="did you mean 'ID'"):
+        prompter("{id}")({"ID": "1", "REVIEW": "Good"})
+    with pytest.raises(ValidationError, match="remove the rows above the headings"):
+        prompter("{id}")({"Sales report": "id,review"})

@@ -51,6 +51,7 @@ def test_a_spreadsheets_csv_reads_as_the_clean_one(tmp_path, content):
         ("a,b;c\n1,2\n", [{"a": "1", "b;c": "2"}]),
         ('a,b\n"x\r\n\r\ny",5" tall\n', [{"a": "x\r\n\r\ny", "b": '5" tall'}]),
         (",a\n0,x\n", [{"": "0", "a": "x"}]),
+        ("a, b\n x\xa0y, 1.234\n", [{"a": " x\xa0y", "b": " 1.234"}]),
         ("a,b\n", []),
     ],
 )

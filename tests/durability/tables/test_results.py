@@ -222,3 +222,11 @@ def test_an_unknown_format_is_refused():
     check_output("A.CSV")
     with pytest.raises(ValidationError, match=r"a\.xlsx: it must end in one of \.csv"):
         check_output("a.xlsx")
+
+
+def test_parquet_from_pandas_comes_back_with_its_index_and_whole_numbers(tmp_path):
+    frame = pd.DataFrame({"n": pd.array([2**63 + 1, None], "UInt64")}, pd.Index([7, 7], name="id"))
+    frame.to_parquet(tmp_path / "a.parquet")
+    result = answered(tmp_path / "a.parquet", [WHOLE, FAILED], schema=SCHEMA).to_pandas()
+    pd.testing.assert_frame_equal(result[["n"]], frame, check_index_type=False)
+    assert result["tags"].tolist() == [["a"], None]

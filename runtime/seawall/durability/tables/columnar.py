@@ -50,7 +50,9 @@ class Columnar:
             self._names = []
         table = self.table()
         # With pandas' own default, a failed row would make floats of a column's ints.
-        nullable = {pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
+        ints = [f"{kind}{bits}" for kind in ("Int", "UInt") for bits in (8, 16, 32, 64)]
+        nullable = {pa.type_for_alias(name): pd.api.types.pandas_dtype(name) for name in ints}
+        nullable[pa.bool_()] = pd.BooleanDtype()
         made = table.to_pandas(types_mapper=nullable.get)
         for name, shape in self._shapes.items():
             if isinstance(shape, list | dict):

@@ -47,11 +47,15 @@ def prompter(prompt: str | Callable[[dict[str, Any]], Any]) -> Callable[[dict[st
                 made.encode()
         except _NoColumn as error:
             [name] = error.args
-            known = suggestion(name, row, "columns")
+            # Two spellings that differ only in case may have no letter in common.
+            like = next((each for each in row if each.lower() == str(name).lower()), name)
+            known = suggestion(like, row, "columns")
             if not was_first:
                 raise ValueError(f"has no {name!r}, which the prompt uses; {known}") from None
             problem = f"the prompt uses the column {name!r}, which the table's first row lacks"
-            raise ValidationError(f"{problem}; {known}") from None
+            is_title = len(row) == 1 and not known.startswith("did you")
+            title = "; if that is a title, remove the rows above the headings" * is_title
+            raise ValidationError(f"{problem}; {known}{title}") from None
         except UnicodeEncodeError as error:
             half = error.object[error.start]
             raise ValueError(f"holds {half!r}, half of a character; mend the text") from None
