@@ -15,6 +15,7 @@ Positive = Annotated[int, Meta(gt=0)]
 Dollars = Annotated[float, Meta(ge=0, le=1e12)]
 OnBreak = Literal["continue", "restart", "raise"]  # after a stream's first content
 PrefillName = Literal["last_turn", "continue_final_message", "prefix", "none"]
+CheaperTier = Literal["batch", "flex"]
 ATTEMPT_TIMEOUT = 3600.0  # any other also replaces what is learned of a stream's pauses
 LONGEST_TENANT = 256  # characters of a name
 
@@ -115,6 +116,7 @@ class EndpointConfig(Limits, frozen=True, kw_only=True):
     # A provider's service, which one client cannot slow. Loading goes by its host and its price.
     hosted: bool | None = None
     cache_marks: bool | None = None  # Seawall may ask it to cache a prompt; by default, if Claude
+    cheaper_tiers: list[CheaperTier] | None = None  # that `within` may use; by default, its usual
 
     def __repr__(self) -> str:
         # Headers and the rest of the URL may hold keys.

@@ -79,6 +79,12 @@ class FallbackConfig(
             return replace(self, max_fallbacks=0)
         return self.with_fallback(model, targets).with_default_fallbacks(targets)
 
+    def without(self, models: Iterable[str]) -> Self:
+        """A copy in which those models have no general fallbacks."""
+        for model in models:
+            self = self.with_fallback(model, [])
+        return self
+
     def with_fallback(self, model: str, targets: str | Iterable[str]) -> Self:
         """A copy in which `model` falls back to `targets`."""
         return self._with_entry("fallbacks", model, targets)

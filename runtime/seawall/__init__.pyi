@@ -46,6 +46,7 @@ from .core.telemetry.statistics import (
     EndpointStatistics as EndpointStatistics,
     TenantStatistics as TenantStatistics,
 )
+from .durability.tables.results import Row as Row, RowError as RowError, Rows as Rows
 from .durability.workers import (
     BlockingQueue as BlockingQueue,
     Job as Job,

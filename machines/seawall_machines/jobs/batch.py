@@ -13,6 +13,7 @@ from .job import Job, JobResult
 
 REFUSALS = ("invalid_request", "model_not_found", "forbidden")
 SETTINGS = "settings"  # the name of the tag
+MISFIT = "INVALID_ANSWER"  # the code of an answer that is not of the form asked for
 _MANY_REFUSALS = 50
 _FEW = 10  # a model that answers less than one line in this many refuses nearly all
 
@@ -39,14 +40,11 @@ def grade_of(job: Job) -> Grade:
             return Grade(Status.FAILED, job.errors[-1].code, job.errors[-1].message)
         return Grade(Status.UNANSWERED, "UNANSWERED", "the run stopped before this line")
     api, params, status = job.request.api, job.request.params, Status.WHOLE
-    wants_json = _wants_json(params)
+    if job.result.problem:
+        return _misfit(job.result)
     # A hosted tool's output, such as an image, is an answer too.
     needs_text = not (api == "embeddings" or (api == "responses" and params.get("tools")))
-    for text, reason, calls_tools in _answers(job.result):
-        if wants_json and not calls_tools and not _is_json(text):
-            flaw = _FLAWS.get(reason, "is not JSON")
-            message = f"JSON was asked for, and the answer {flaw}"
-            return Grade(_ENDINGS.get(reason, Status.FAILED), "NOT_JSON", message)
+    for text, reason, calls_tools in answers_of(job.result):
         if needs_text and not (calls_tools or reason in _ENDINGS or str(text or "").strip()):
             return Grade(Status.FAILED, "EMPTY", "the answer is empty")
         status = _ENDINGS.get(reason, status)
@@ -57,16 +55,16 @@ _ENDINGS = {"length": Status.CUT, "content_filter": Status.REFUSED}
 _FLAWS = {"length": "was cut at the output limit", "content_filter": "is a refusal"}
 
 
-def _wants_json(params: Mapping[str, object]) -> bool:
-    holders = params.get("text"), params.get("output_config")  # in Responses, and in Messages
-    formats = [each.get("format") for each in holders if isinstance(each, dict)]
-    return any(
-        isinstance(each, dict) and each.get("type") in ("json_object", "json_schema")
-        for each in (params.get("response_format"), params.get("output_format"), *formats)
-    )
+def _misfit(result: JobResult) -> Grade:
+    flaw = f"does not fit: {result.problem}"
+    for text, reason, calls_tools in answers_of(result):
+        if not (calls_tools or is_json(text)):
+            message = f"JSON was asked for, and the answer {_FLAWS.get(reason, flaw)}"
+            return Grade(_ENDINGS.get(reason, Status.FAILED), "NOT_JSON", message)
+    return Grade(Status.FAILED, MISFIT, f"the answer {flaw}")
 
 
-def _answers(result: JobResult) -> Iterator[tuple[object, str, bool]]:
+def answers_of(result: JobResult) -> Iterator[tuple[object, str, bool]]:
     """The text, finish reason and use of tools of each choice."""
     yield result.text, result.finish_reason, bool(result.tool_calls)
     for choice in result.choices[1:]:
@@ -75,7 +73,7 @@ def _answers(result: JobResult) -> Iterator[tuple[object, str, bool]]:
         yield message.get("content"), reason, bool(message.get("tool_calls"))
 
 
-def _is_json(text: object) -> bool:
+def is_json(text: object) -> bool:
     try:
         return isinstance(text, str) and bool(msgspec.json.decode(text, type=msgspec.Raw))
     except (ValueError, RecursionError):
@@ -121,14 +119,25 @@ class Setup:
             return False
         if result.model != asked and not self._allows_fallback:
             return False
-        settings = job.request.tags.get(SETTINGS)
-        if settings and self._settings[asked].isdisjoint(settings.split()):
+        if not self._has_settings(job):
             return False
         if result.model not in self._upstreams:  # a fallback that has left the config
             return True
         if result.upstream_model:
             return result.upstream_model in self._upstreams[result.model]
         return not self._upstreams[result.model].isdisjoint(self._first_upstreams[result.model])
+
+    def awaits(self, job: Job, upstream_model: str) -> bool:
+        """Whether the answer that a provider's batch will bring is still worth having."""
+        upstreams = self._upstreams.get(job.request.model or "", ())
+        return upstream_model in upstreams and self._has_settings(job)
+
+    def _has_settings(self, job: Job) -> bool:
+        settings, known = (
+            job.request.tags.get(SETTINGS),
+            self._settings.get(job.request.model or ""),
+        )
+        return not settings or not (known or set()).isdisjoint(settings.split())
 
 
 def proof(lines: int) -> int:

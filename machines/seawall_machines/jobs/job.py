@@ -25,6 +25,7 @@ from ..failures.errors import (
 )
 from ..records import Usage
 from ..table import Lookup, Moves
+from .submission import LOST_AFTER, Submission
 
 
 class JobState(StrEnum):
@@ -89,6 +90,9 @@ class JobRequest(Struct, frozen=True, omit_defaults=True):
     # `params` are the whole request.
     api: str = ""
     stream: bool = False  # its followers get its text as it comes
+    within: float | None = None  # seconds in which to answer it, as cheaply as they allow
+    is_checked: bool = False  # its answer is held to the format that its `params` ask for
+    is_pack: bool = False  # each of its texts to embed is a row of a bulk run
 
 
 class JobResult(Struct, frozen=True):
@@ -104,8 +108,10 @@ class JobResult(Struct, frozen=True):
     upstream_model: str = ""  # of a model call
     choices: list[dict[str, Any]] = []  # as the provider gave them, if `n` or `logprobs` asked
     refusal: str = ""  # by the model that was asked, if a fallback answered for that reason
-    output: Any = None  # an agent's typed answer, in its JSON form
+    output: Any = None  # a typed answer, in its JSON form
     body: str = ""  # the answer's JSON in the request's `api`, if it names one
+    problem: str = ""  # why the answer does not fit the format that was asked for
+    tier: str = ""  # "batch" or "flex", if `within` had it answered there
 
     @property
     def cost(self) -> float | None:
@@ -125,7 +131,7 @@ class JobFailure(Struct, frozen=True):
 class Wait(Struct, frozen=True):
     """One thing that a job waits for: a message on `topic`, or the time `until`, or either."""
 
-    kind: Literal["message", "sleep", "job", "approval"]
+    kind: Literal["message", "sleep", "job", "approval", "batch"]
     topic: str = ""
     until: float | None = None
     detail: dict[str, Any] = {}
@@ -158,6 +164,11 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     format: int = 2  # of the store, when its journal began
     is_cancelled: bool = False  # it runs only to clean up
     cancels_children: bool = False
+    misfits: tuple[tuple[str, str], ...] = ()  # each answer that went back, and the reason
+    batch: str = ""  # the job that follows the provider's batch which has it
+    batch_failures: int = 0  # of its request, in such batches
+    batch_fixes: int | None = None  # how many its request had, when a batch refused it
+    submission: Submission | None = None  # the provider's batch, if it is that job
 
     def __post_init__(self) -> None:
         if self.result and self.usage == _NO_USAGE:  # the first release kept it only there
@@ -168,6 +179,11 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Of its journal. The time tells it from a job that had this id before, or elsewhere."""
         key = f"{self.id}@{self.submitted:.6f}"
         return f"{key}#{self.restarts}" if self.restarts else key
+
+    @property
+    def deadline(self) -> float:
+        """When its `within` is up, or infinity."""
+        return self.submitted + (self.request.within or inf)
 
     @property
     def is_suspect(self) -> bool:
@@ -282,6 +298,29 @@ def suspend(job: Job, waits: Sequence[Wait], now: float) -> Move:
     return _move(progress(job), "suspend", delay, attempts=0, waiting_for=tuple(waits))
 
 
+def defer(job: Job, delay: float = 0.0, **changes: Any) -> Move:
+    """It goes back in its lane, through no failure of its own."""
+    return _move(job, "requeue", delay, **changes)
+
+
+def send_back(job: Job, text: str, problem: str) -> Move:
+    return defer(progress(job), misfits=(*job.misfits, (text, problem)))
+
+
+def give_up(job: Job, failure: JobFailure) -> Move:
+    return _move(_noted(job, failure), "die", attempts=job.attempts + 1)
+
+
+def join_batch(job: Job, batch: str, now: float, wait: float = LOST_AFTER) -> Move:
+    """It comes due by itself only in case the batch's own job is lost."""
+    return suspend(replace(job, batch=batch), [Wait("batch", batch, now + wait)], now)
+
+
+def leave_batch(job: Job) -> Job:
+    """As if it had been claimed, so that the batch's outcome can be its next move."""
+    return replace(job, state=JobState.RUNNING, batch="", waiting_for=())
+
+
 def restart(job: Job, request: JobRequest, calls: int = 0) -> Move:
     job = replace(progress(job), request=request, attempts=0, restarts=job.restarts + 1)
     return replace(_move(job, "requeue", calls=calls, format=FORMAT), clears_steps=True)
@@ -298,7 +337,8 @@ def clean_up(job: Job, cancels_children: bool, is_held: bool) -> Move:
 
 
 def retry(job: Job) -> Move:
-    return _move(job, "retry", attempts=0, parks=0, wasted=0, failing_since=0.0, stalled_at=())
+    fresh = replace(job, attempts=0, parks=0, wasted=0, failing_since=0.0, stalled_at=())
+    return _move(fresh, "retry", misfits=job.misfits if job.batch else ())
 
 
 def progress(job: Job) -> Job:

@@ -149,6 +149,18 @@ class BudgetState:
         elif cost:
             self._excess *= self._tuning.memory
 
+    def adjust(self, usd: float, day: str) -> None:
+        """Spending that no attempt had reserved, or a refund, which was booked on that day."""
+        if day.startswith(self._period):
+            self.spent += usd
+            self._settled += usd
+            self.credit -= max(0.0, usd)
+
+    def room_for_deposit(self, spent: float, deposited: float) -> float:
+        """A deposit is far above the cost and lasts for hours, so calls keep half of the room."""
+        held = self.reserved + (self._standing.held if self._standing else 0.0)
+        return (self.budget.usd - max(spent, self.spent) - held - deposited) / 2
+
     def ask(self, period: str, now: float) -> Ask:
         """It goes to the store with all the spending so far. `hear` must come before the next."""
         usd, first, most_spare = self.budget.usd, self._first, self._tuning.spare * self.budget.usd

@@ -15,7 +15,7 @@ from ..failures.errors import AgentError
 from ..records import Extent, Itemised, Usage
 from ..ticket import Demand
 from .habits import Habits
-from .prices import UNITS, Offer, PriceOf, is_free, priced
+from .prices import BATCH, UNITS, Offer, PriceOf, is_free, priced
 
 
 class MeterTuning(Struct, frozen=True):
@@ -123,11 +123,18 @@ class Meter:
         rate = extent.choices * (offer.price.output or 0.0) / 1e6
         return Quote(ceiling, reserve, least, likely.cost or 0.0, rate * self._speed(habits))
 
+    def ceiling(self, extent: Extent) -> float:
+        extent = self._with_own(extent)
+        return self._ceiling(extent, self._most_output(extent)).cost or 0.0
+
     def _speed(self, habits: Habits) -> float:
         return max(self._tuning.speed, self._tuning.margin * habits.fastest)
 
     def _with_own(self, extent: Extent) -> Extent:
-        return extent + self._own if self._own else extent
+        if not self._own:
+            return extent
+        whole = extent + self._own
+        return replace(whole, service_tier=BATCH) if extent.service_tier == BATCH else whole
 
     def _ceiling(self, extent: Extent, output: float) -> Usage:
         seen = extent.most_prompt + self._tuning.template
@@ -182,9 +189,9 @@ class Meter:
         )
 
     def _priced(self, usage: Usage) -> Usage:
-        """A provider may answer in the standard tier, whatever it was asked."""
+        """A provider may answer in the standard tier, whatever tier a call asked for."""
         charge = priced(usage, self.offer.price, self._price_of)
-        if type(usage) is Itemised and usage.service_tier:
+        if type(usage) is Itemised and usage.service_tier not in ("", BATCH):
             standard = self._priced(replace(usage, service_tier=""))
             return max(charge, standard, key=lambda each: each.cost or 0.0)
         return charge

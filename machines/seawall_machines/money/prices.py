@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from ..config import EndpointConfig, Price
 from ..records import Itemised, Usage
 
 _MILLION = 1e6
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-_DISCOUNTED_TIERS = ("flex", "batch")
+BATCH = "batch"  # the tier; where it has no rates, it costs half, as at OpenAI and Anthropic
 _UNPRICED_TIER = 3.0  # times the standard rates; the listed priority tiers are 1.75 to 2.5
 _UNPRICED_MODEL = 10.0  # times the rates of the model that called on it
 
@@ -58,6 +58,11 @@ def rates_for(price: Price, input_tokens: float, service_tier: str = "") -> Pric
         dearer = max(1.0, rates.input / price.input) if price.input else 1.0
         return replace(rates, output=price.output * dearer)
     return rates
+
+
+def in_tier(usage: Usage, service_tier: str) -> Itemised:
+    itemised = usage if type(usage) is Itemised else Itemised(*astuple(usage))
+    return replace(itemised, service_tier=service_tier)
 
 
 def priced(usage: Usage, price: Price, price_of: PriceOf = lambda model: None) -> Usage:
@@ -127,7 +132,9 @@ def _tokens(usage: Usage, price: Price, service_tier: str) -> Usage:
     total = replace(total, cost=max(0.0, cost), estimated=is_guess)
     if service_tier == rates.service_tier:
         return total
-    return _scaled(total, 1.0 if service_tier in _DISCOUNTED_TIERS else _UNPRICED_TIER)
+    if service_tier == BATCH:
+        return replace(total, cost=max(0.0, cost) / 2)
+    return _scaled(total, 1.0 if service_tier == "flex" else _UNPRICED_TIER)
 
 
 def _scaled(usage: Usage, factor: float) -> Usage:

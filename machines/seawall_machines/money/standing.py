@@ -26,6 +26,7 @@ class Standing(Struct, frozen=True, gc=False):
     held: float  # by the other processes
     members: int  # the other processes that hold or want some
     credit: float
+    refunds: int = 0  # the times that it has ever given a deposit back
 
     @property
     def spent(self) -> float:
@@ -48,5 +49,6 @@ def to_restore(before: Standing, reported: float, after: Standing) -> float:
     if after.store != before.store:
         return before.spent
     missing = before.booked + reported - after.booked  # as when it starts from an older copy
-    is_lost = after.corrections <= before.corrections and missing > 1e-9 * (1 + before.booked)
+    is_lowered = after.corrections > before.corrections or after.refunds > before.refunds
+    is_lost = not is_lowered and missing > 1e-9 * (1 + before.booked)
     return after.restored + missing if is_lost else 0.0

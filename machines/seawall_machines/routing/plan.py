@@ -7,7 +7,7 @@ the call's tenant may not use is passed over, and its own fallbacks still count.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from math import inf
 from random import Random
 
@@ -47,6 +47,7 @@ class Route(Struct, frozen=True):
 
 class Plan:
     revocation: Revocation | None = None
+    withheld: Collection[str] = ()  # models whose general fallbacks it may not use, for now
     _allowed: list[str] | None = None  # its tenant's `models`
 
     def __init__(
@@ -290,7 +291,7 @@ class Plan:
         return fallback if own is None else fallback.for_call(self.model, own)
 
     def _models(self, now: float) -> list[str]:
-        fallback, models = self._fallback(), [self.model]
+        fallback, models = self._fallback().without(self.withheld), [self.model]
         for model in models:
             error = self.progress[model].error if model in self.progress else None
             if not self._may_leave(model, error, now) and self.may_use(model):

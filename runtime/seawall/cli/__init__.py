@@ -1,6 +1,6 @@
 """The `seawall` command. A subcommand is imported only when it is named, so `--help` is quick.
 
-Each module is one subcommand, but for `terminal` and `progress`.
+Each module is one subcommand, but for `terminal`.
 """
 
 import io
@@ -20,7 +20,7 @@ _COMMANDS = {
     "check": "Validate the config and try each endpoint.",
     "serve": "Serve your endpoints as a gateway, for clients in any language.",
     "top": "Watch a running gateway.",
-    "run": "Answer every line of a JSONL file.",
+    "run": "Answer every row of a table, or every line of a file of prompts.",
     "worker": "Run queued agent jobs.",
     "jobs": "Look at and manage the job queue.",
     "usage": "Show what was spent, by tenant, model and day.",

@@ -54,7 +54,7 @@ class Bookkeeper:
         self._reported = anyio.Event()
         self._unseen: list[BudgetState] = []  # in this round of the idle ones
         self._look_at, self._sees_all = 0.0, False
-        self._known_as = ""  # by the store itself
+        self.known_as = ""  # by the store itself
 
     async def open(self) -> None:
         """Start to keep the books, if it has not yet. Raises if the store cannot be used now."""
@@ -77,21 +77,31 @@ class Bookkeeper:
         self.hurry()
 
     def record(self, attempt: Attempt, usage: Usage) -> None:
-        key = int(time.time()) // _DAY, attempt.tenant, attempt.model
+        self.add(time.time(), attempt.tenant, attempt.model, usage, 1)
+
+    def add(self, at: float, tenant: str | None, model: str, usage: Usage, attempts: int) -> None:
+        key = int(at) // _DAY, tenant, model
         if (row := self._rows.get(key)) is None:
-            day = datetime.fromtimestamp(key[0] * _DAY, UTC).date().isoformat()
-            tenant = (attempt.tenant or "").encode(errors="backslashreplace").decode()
-            row = self._rows[key] = Spending(day, tenant, attempt.model)
+            name = (tenant or "").encode(errors="backslashreplace").decode()
+            row = self._rows[key] = Spending(day_of(at), name, model)
             self._news.set()
-        row.attempts += 1
+        row.attempts += attempts
         row.input_tokens += usage.input_tokens
         row.cached_tokens += usage.cached_tokens
         row.output_tokens += usage.output_tokens
         if usage.cost is None:
-            row.unpriced += 1
+            row.unpriced += attempts
         else:
             row.cost = (row.cost or 0.0) + usage.cost
             row.estimated += usage.cost * usage.estimated
+
+    @property
+    def is_open(self) -> bool:
+        return self._store is not None
+
+    async def flush(self) -> None:
+        if self._store:
+            await self._report(self._store)
 
     async def read(self, since: str) -> list[Spending]:
         if not self._store:
@@ -184,10 +194,10 @@ class Bookkeeper:
                     self.hurry()
                 if actor := self._tenants.actors.get(budget.tenant):
                     actor.tick()
-            if standings and standings[0].store != self._known_as:
-                if self._known_as:
+            if standings and standings[0].store != self.known_as:
+                if self.known_as:
                     logger.error("the store of spending has come back empty")
-                self._known_as, self._sees_all = standings[0].store, True
+                self.known_as, self._sees_all = standings[0].store, True
                 self.hurry()
 
     def _idle(self, now: float) -> list[BudgetState]:
@@ -204,7 +214,7 @@ class Bookkeeper:
     def _next_report(self) -> tuple[Report, list[BudgetState]]:
         now = self._supervisor.timers.now()
         rows, self._rows, budgets = [*self._rows.values()], {}, self._active() + self._idle(now)
-        day = datetime.fromtimestamp(time.time(), UTC).date().isoformat()
+        day = day_of(time.time())
         periods = {"day": (day, day), "month": (day[:7], f"{day[:7]}-01")}
         requests = []
         for each in budgets:
@@ -213,6 +223,10 @@ class Bookkeeper:
             requests.append(Request(each.tenant, each.budget.usd, period, first_day, ask))
         self._number += 1
         return Report(self._member, self._number, day, rows, requests), budgets
+
+
+def day_of(at: float) -> str:
+    return datetime.fromtimestamp(at, UTC).date().isoformat()
 
 
 def _end_of(period: str) -> float:

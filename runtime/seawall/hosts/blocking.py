@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from inspect import isawaitable, iscoroutinefunction
 from math import inf
-from typing import Any, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack
 
 import anyio
 from msgspec.structs import asdict
@@ -15,8 +15,8 @@ from seawall_machines.failures.errors import ClosedError
 from seawall_machines.records import Usage
 
 from ..core.calls.hooks import Hooks, check_hooks
-from ..core.calls.options import CallKeywords, chat_signature, embed_signature, takes
-from ..core.calls.runtime import Runtime, open_runtime
+from ..core.calls.options import CallKeywords, chat_signature, embed_signature, map_signature, takes
+from ..core.calls.runtime import Runtime, mapping_of, open_runtime
 from ..core.calls.stream import Stream
 from ..core.telemetry.events import Listener
 from ..core.telemetry.statistics import EndpointStatistics, TenantStatistics
@@ -26,6 +26,9 @@ from ..providers.apis.embeddings.vectors import Embeddings
 from ..providers.auth.credentials import Endpoint
 from .forwarding import Blocking, BlockingIterator, forwarded
 from .thread import LoopThread
+
+if TYPE_CHECKING:
+    from ..durability.tables.results import Rows
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -71,6 +74,15 @@ class BlockingRuntime(Blocking[Runtime]):
     def embed(self, texts: Texts, **keywords: Any) -> Embeddings:
         """A vector for each text. An iterator is read in this thread, where it may block."""
         return self.run(self.async_runtime.embed, checked(texts), **self._keywords(keywords))
+
+    @takes(map_signature)
+    def map(self, table: Any, prompt: Any, **keywords: Any) -> "Rows":
+        """Answer a prompt for each row. The table is read in this thread, where it may block."""
+        given = self.async_runtime, table, prompt, self._keywords(keywords)
+        mapping = self.loop_thread.run_plain(partial(mapping_of, *given))
+        for _ in mapping.reading():
+            pass
+        return self.run(mapping.answer)
 
     def call(
         self,

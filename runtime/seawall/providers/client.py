@@ -35,6 +35,10 @@ _HEADERS = {
 }
 
 
+_UNSENT = Post.to(httpx.URL("http://batch"), {})
+_STORED = Response(status=200, is_success=True)
+
+
 def key_headers(config: EndpointConfig, key: str) -> dict[str, str]:
     usual = profile_for(config).key_headers.get(config.dialect)
     name = (config.api_key_header or usual or APIS[config.dialect].key_header).lower()
@@ -73,9 +77,9 @@ class Client(Generic[T]):
         self._model = wire.fields_for(route.model)
         own = APIS[config.dialect].path
         self._urls = [wire.url(route.base, route.model, stream, own) for stream in (False, True)]
-        self._defaults = {**_HEADERS, **wire.headers}
+        self.usual_headers = {**_HEADERS, **wire.headers}
         if login := basic_login(config.base_url):
-            self._defaults["authorization"] = f"Basic {login}"
+            self.usual_headers["authorization"] = f"Basic {login}"
         profile = profile_for(config)
         self._source = Source(
             dialect if dialect in APIS else config.dialect,
@@ -109,7 +113,7 @@ class Client(Generic[T]):
             rewrite(body, sent := dict(headers))
             content = b""
         if sent != self._headers:
-            self._posts = [Post.to(url, {**self._defaults, **sent}) for url in self._urls]
+            self._posts = [Post.to(url, {**self.usual_headers, **sent}) for url in self._urls]
             self._headers = dict(sent)
         post = replace(self._posts[stream], content=content or encode(body))
         return Prepared(self, request, post, headers)
@@ -129,6 +133,11 @@ class Client(Generic[T]):
             await response.aclose()
             raise
         return self.read(prepared.asked, turn, body)
+
+    def read_stored(self, request: ChatRequest, body: bytes) -> T:
+        """An answer that came in a batch's results."""
+        prepared = Prepared(self, request, _UNSENT, {})
+        return self.read(request, self._turn(prepared, _STORED, every_event=True), body)
 
     async def open(self, prepared: Prepared, on_response: OnResponse, every_event: bool) -> Reader:
         """Returns at the first model output, or at the proper end of an answer that has none."""

@@ -7,7 +7,7 @@ import httpx
 from msgspec import Struct
 from msgspec.structs import replace
 
-from seawall_machines.config import Dialect, EndpointConfig, PrefillName
+from seawall_machines.config import CheaperTier, Dialect, EndpointConfig, PrefillName
 from seawall_machines.failures.billing import CHARACTERS_A_TOKEN
 
 
@@ -27,6 +27,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     caches_when_asked: Sequence[str] = ()  # the models that take `cache_control` in its own API
     prefill: PrefillName | None = None  # how it goes on with an answer that has begun
     prefill_path: str = ""  # where it does so, if not at the usual one
+    cheaper_tiers: Sequence[CheaperTier] = ()  # that it sells at half the price
     # What it refuses whatever the model, by the names in `FIXES`. The rest is learned.
     fixes: Sequence[str] = ()
     # The same for limits that its own API's callers know of, and so only translated requests break.
@@ -71,11 +72,13 @@ PROFILES = [
         hosts=("api.openai.com", "*.api.openai.com"),
         output_limit_field=_NEW_LIMIT,
         translation_fixes=_OPENAI_LIMITS,
+        cheaper_tiers=("batch", "flex"),
         name="openai",
         base_url="https://api.openai.com/v1",
     ),
     Profile(
         hosts=("api.anthropic.com",),
+        cheaper_tiers=("batch",),
         name="anthropic",
         base_url="https://api.anthropic.com",
         dialect="anthropic",

@@ -29,7 +29,7 @@ from .profiles import profile_for
 
 class Upstream:
     def __init__(self, config: EndpointConfig, send: Send) -> None:
-        self._config, self._send = config, send
+        self._config, self.send = config, send
         self._own = ChatClient(config, config.dialect, send)
         self._clients = {config.dialect: self._own}
         self.url = APIS[config.dialect].url(httpx.URL(config.base_url), config.upstream_model)
@@ -41,11 +41,11 @@ class Upstream:
 
     @cached_property
     def embedder(self) -> Embedder:
-        return Embedder(self._config, self._send)
+        return Embedder(self._config, self.send)
 
     @cached_property
     def counter(self) -> TokenCounter:
-        return TokenCounter(self._config, self._send)
+        return TokenCounter(self._config, self.send)
 
     def prepare(
         self,
@@ -115,9 +115,12 @@ class Upstream:
         client = self._client(other)  # this request has not been refused there
         return client, client.body(request, stream), ()
 
+    def client_for(self, dialect: str) -> Client[Any]:
+        return self.embedder if dialect == EMBEDDINGS else self._client(dialect)
+
     def _client(self, dialect: Dialect) -> ChatClient:
         if dialect not in self._clients:
-            self._clients[dialect] = ChatClient(self._config, dialect, self._send)
+            self._clients[dialect] = ChatClient(self._config, dialect, self.send)
         return self._clients[dialect]
 
     def learn(self, fixes: CallFixes, answered: Prepared) -> None:

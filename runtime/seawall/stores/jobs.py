@@ -20,6 +20,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from math import log2
 from typing import Any, Literal
 from zlib import crc32
 
@@ -39,12 +40,15 @@ from seawall_machines.jobs.job import (
     Move,
     release,
 )
+from seawall_machines.jobs.submission import MOST_FAILURES
 
 logger = logging.getLogger("seawall.workers")
 
 MAX_BYTES = 32 * 2**20  # of a request, and roughly of all that one operation carries
 KEPT_EVENTS = 1000  # of each job
 _SHARES = 256  # every exchange looks at every lane, so there cannot be one for each tenant
+_NO_SHARE = -1
+_DEADLINES = 16  # and up to twice as many lanes hold the jobs that were given one `within`
 _GROUP = 1000
 _PAGE = 256
 _CHILD = re.compile(r"(.+)/[0-9a-f]{16}")  # the id that `start_job` gives, after its parent's
@@ -66,6 +70,14 @@ class TenantLane(Lane, frozen=True, gc=False):
     """Lanes take turns, so one tenant's backlog holds up no job in another share."""
 
     share: int
+
+
+class DeadlineLane(TenantLane, frozen=True, gc=False):
+    """Jobs that can wait about as long, so that their tier is chosen without reading them."""
+
+    deadline: int  # rounded down, to a small part of `within`
+    within: float
+    may_batch: bool
 
 
 class Send(Struct, array_like=True, gc=False):
@@ -263,6 +275,10 @@ class JobStore(ABC):
     async def counts(self) -> dict[JobState, int]: ...
 
     @abstractmethod
+    async def lane_sizes(self) -> dict[str, int]:
+        """How many jobs each lane has, whether they are due or not."""
+
+    @abstractmethod
     async def _commit(
         self, writes: Sequence[Write], claims: Sequence[Claim]
     ) -> tuple[list[str], list[Row], list[bytes]]:
@@ -293,22 +309,31 @@ def to_json(value: Any) -> str:
         return text.encode(errors="replace").decode()
 
 
-def share_of(tenant: str) -> int:
-    return crc32(tenant.encode(errors="replace")) % _SHARES
+def share_of(tenant: str | None) -> int:
+    return crc32(tenant.encode(errors="replace")) % _SHARES if tenant else _NO_SHARE
 
 
 def lane_of(job: Job) -> str:
-    if not (request := job.request).tenant:
+    request = job.request
+    if not (request.tenant or request.within):
         return _plain_lane(job)
     needs = (request.agent, request.model, request.request_class, job.is_suspect)
-    return to_json(TenantLane(*needs, share_of(request.tenant)))
+    share = share_of(request.tenant)
+    if not (within := request.within):
+        return to_json(TenantLane(*needs, share))
+    step = 2 ** int(log2(max(1.0, within / _DEADLINES)))
+    may_batch = job.batch_failures < MOST_FAILURES and not job.is_suspect
+    timing = int(job.deadline // step * step), float(f"{within:.2g}"), may_batch
+    return to_json(DeadlineLane(*needs, share, *timing))
 
 
+@lru_cache(maxsize=4096)
 def lane_named(name: str | bytes) -> Lane:
     fields = msgspec.json.decode(name, type=list[Any])
-    return msgspec.convert(
-        fields, TenantLane if len(fields) > len(Lane.__struct_fields__) else Lane
-    )
+    return msgspec.convert(fields, _LANES.get(len(fields), Lane))
+
+
+_LANES = {len(kind.__struct_fields__): kind for kind in (TenantLane, DeadlineLane)}
 
 
 def _plain_lane(job: Job) -> str:
@@ -330,12 +355,14 @@ def write_of(move: Move) -> Write:
         if state in FINISHED and (child := _CHILD.fullmatch(job.id)):  # its body named the parent
             write.mail = _tell_parent(replace(job, state=state, parent=child[1]), write.token)
         return write
+    if job.submission and job.state is JobState.SUCCEEDED:  # nobody will ask for it
+        return Write(job.id, job.token, new_token(), "", steps=None)
     lane = lane_of(job) if job.state in IN_LANE else ""
     steps: dict[str, bytes] | None = None if move.clears_steps else {}
     write = Write(job.id, job.token, new_token(), job.state, move.delay, lane, body_of(job), steps)
     if job.parent and job.state in FINISHED:
         write.mail = _tell_parent(job, write.token)
-    elif job.state is JobState.WAITING:
+    elif job.state is JobState.WAITING and job.request.agent is not None:
         write.mail = Mail()
     return write
 

@@ -24,10 +24,10 @@ def default_store(config: object) -> str:
         return os.path.abspath(os.path.join(os.path.dirname(config), DEFAULT_STORE))
     program = _program()
     name = f"{Path(program).stem}-{sha256(os.fsencode(program)).hexdigest()[:12]}.db"
-    return os.fspath(_state_folder() / _PROGRAMS / name)
+    return os.fspath(state_folder() / _PROGRAMS / name)
 
 
-def _state_folder() -> Path:
+def state_folder() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(os.path.abspath(state), "seawall")
 
@@ -46,7 +46,7 @@ def _program() -> str:
 
 def make_room(store: str) -> None:
     """For a default store that is not there yet. If this fails, opening it fails and says why."""
-    path, shared = Path(store), _state_folder() / DEFAULT_STORE
+    path, shared = Path(store), state_folder() / DEFAULT_STORE
     with suppress(OSError, sqlite3.Error):
         for folder in (path.parent.parent, path.parent):
             folder.mkdir(0o700, parents=True, exist_ok=True)

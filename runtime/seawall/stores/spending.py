@@ -15,6 +15,7 @@ SILENCE = 10.0  # after this, a process is taken to be dead, and its forfeit to 
 REMEMBERED = 30 * 86_400  # seconds for which a process's last report is known again
 UNSETTLED = "(unsettled)"  # the model that such a forfeit is shown under
 RESTORED = "(restored)"  # and the spending that a store had lost
+DEPOSITED = "(in batches)"  # and the most that the batches which are under way can cost
 
 
 class Spending(Struct):
@@ -73,6 +74,7 @@ def in_order(
         row = found.setdefault((day, tenant, UNSETTLED), Spending(day, tenant, UNSETTLED))
         row.cost, row.estimated = (row.cost or 0.0) + usd, row.estimated + usd
     ordered = [found[key] for key in sorted(found)]
+    ordered = [row for row in ordered if row.model != DEPOSITED or abs(row.cost or 0.0) > 1e-9]
     for row in ordered:
         row.tenant = row.tenant or None
         if 0 < row.attempts == row.unpriced:

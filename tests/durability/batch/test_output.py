@@ -81,15 +81,14 @@ def test_an_empty_answer_fails(a):
     assert column("status") == ["failed"]
 
 
-@pytest.mark.parametrize(
-    ("given", "sent"),
-    [([3], [None]), ([3, 3], [3, 3]), ([2, 3], [None, None]), ([500, 500], [None, None])],
-)
-def test_n_is_a_parameter_where_it_cannot_be_data(a, capsys, given, sent):
+@pytest.mark.parametrize("given", [[3], [3, 3], [2, 3], [500, 500]])
+def test_n_on_a_line_is_always_data_and_an_option_asks_for_more(a, capsys, given):
     write(*({"prompt": "x", "n": n} for n in given))
     go()
-    assert [request.body.get("n") for request in a.requests] == sent
-    assert ("'n' is data" in capsys.readouterr().err) == (None in sent)
+    assert [request.body.get("n") for request in a.requests] == [None] * len(given)
+    assert [row["data"]["n"] for row in rows()] == given and "--param n=" in capsys.readouterr().err
+    go(param=["n=2"])
+    assert [request.body.get("n") for request in a.requests[len(given) :]] == [2] * len(given)
 
 
 def test_refusals_that_come_before_the_first_answer_still_reach_the_fallback(providers, capsys):
@@ -113,7 +112,12 @@ def test_so_do_those_that_are_all_that_a_second_run_has_left(providers):
 
 def test_an_answer_that_is_not_the_json_asked_for_fails_and_keeps_its_text(a, capsys):
     texts = ['{"label": "po', "It is positive.", '{"label": "pos"}']
-    a.default = lambda r: Answer(r.prompt, finish_reason="length" if r.prompt == texts[0] else None)
+
+    def repeat(request):
+        text = request.body["messages"][0]["content"]
+        return Answer(text, finish_reason="length" if text == texts[0] else None)
+
+    a.default = repeat
     write(*({"prompt": text} | AS_JSON for text in texts))
     with pytest.raises(AgentError, match=r"2 of the lines failed.*cut at the output limit"):
         go()
@@ -121,7 +125,7 @@ def test_an_answer_that_is_not_the_json_asked_for_fails_and_keeps_its_text(a, ca
     assert "1 of 3 lines answered" in (summary := capsys.readouterr().err)
     assert "2 failed with NOT_JSON" in summary
     a.default = Answer("{}")
-    assert go() == [(1, "{}"), (2, "{}"), (3, texts[2])] and len(a.requests) == 5
+    assert go() == [(1, "{}"), (2, "{}"), (3, texts[2])] and len(a.requests) == 1 + 3 + 1 + 2
 
 
 def test_cut_and_refused_answers_are_counted_apart(a, capsys):
@@ -135,7 +139,7 @@ def test_cut_and_refused_answers_are_counted_apart(a, capsys):
 def test_every_choice_and_its_logprobs_are_kept_and_checked(a):
     a.default = completion("1", "2", "three")
     asked = {"n": 3, "logprobs": True}
-    write({"prompt": "x"} | asked, batch_line("y", **asked, **AS_JSON), "z")
+    write(batch_line("x", **asked), batch_line("y", **asked, **AS_JSON), "z")
     with pytest.raises(AgentError, match="is not JSON"):
         go()
     assert [request.body.get("n") for request in a.requests].count(3) == 2

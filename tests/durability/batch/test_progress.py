@@ -4,7 +4,7 @@ import re
 
 from rich.text import Text
 
-from seawall.cli import progress
+from seawall.durability.batch import progress
 from seawall.lab import Answer
 from tests.cli.commands import seawall, serving, write_config
 from tests.durability.batch.support import COMMAND, go, write

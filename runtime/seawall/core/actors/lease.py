@@ -6,6 +6,7 @@ from math import inf
 import anyio
 
 from seawall_machines.failures.errors import AgentError
+from seawall_machines.money.meter import Meter
 from seawall_machines.outcome import Ending
 from seawall_machines.records import Usage
 from seawall_machines.routing.plan import Plan
@@ -25,6 +26,7 @@ class Lease(Applicant):
     leave_tenant: Callable[[], None] | None = None  # settles with those limits
     billed: Usage | None = None  # what its tenant is charged
     is_errand = False  # it passes its tenant's limits, and needs no endpoint's
+    meters: tuple[Meter, ...] = ()  # by which an errand counts against a budget
     key_version = 0
     is_accepted = False  # its response began with a status of success
     hedge_after = inf  # the silence at which it is hedged by its class, or by its deadline

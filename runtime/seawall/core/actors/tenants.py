@@ -56,7 +56,7 @@ class Tenants:
             return not lease.demand.is_granted or self._refuse(lease, _removed(name))
         if not (listed.budget or listed.has_limits):
             return True
-        meters = self._meters_for(lease) if listed.budget and not lease.is_errand else ()
+        meters = self._meters_for(lease) if listed.budget and not lease.is_errand else lease.meters
         if isinstance(meters, AgentError):
             return self._refuse(lease, meters)
         return self._actor_of(name).enter(lease, meters)

@@ -59,7 +59,9 @@ class Ledger:
         self.session = options["session"]
         tags = options["tags"] or {}
         self.scope = scope = current_scope.get()
-        self.tags = {**scope.tags, **tags} if scope else tags
+        if scope:
+            tags, plan.withheld = {**scope.tags, **tags}, scope.withheld
+        self.tags = tags
         self.leases: list[Lease] = []  # waiting or held, oldest first
         self.attempts: list[Attempt] = []
 

@@ -1,7 +1,9 @@
 """A call's arguments, checked before anything is queued or sent."""
 
 from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
 from inspect import Parameter, Signature, signature
+from os import PathLike
 from typing import Annotated, Any, Generic, ParamSpec, TypeVar, get_type_hints
 
 from msgspec.structs import replace
@@ -98,11 +100,29 @@ class Signatures(Generic[P]):
         **params: P.kwargs,
     ) -> None: ...
 
+    def map(
+        _,
+        self: Any,
+        /,
+        table: Any,
+        prompt: str | Callable[[dict[str, Any]], Prompt],
+        output: Any = None,
+        embed: bool = False,
+        resume: str | PathLike[str] | None = None,
+        within: float | timedelta | None = None,
+        concurrency: int = 256,
+        progress: bool = True,
+        max_answer_attempts: int = MAX_ANSWER_ATTEMPTS,
+        *args: P.args,
+        **params: P.kwargs,
+    ) -> None: ...
+
     def embed(_, self: Any, /, texts: Texts, *args: P.args, **params: P.kwargs) -> None: ...
 
 
 chat_signature = Signatures(open_keywords).chat
 generate_signature = Signatures(open_keywords).generate
+map_signature = Signatures(open_keywords).map
 embed_signature = Signatures(open_keywords).embed
 
 

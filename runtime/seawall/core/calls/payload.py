@@ -19,7 +19,7 @@ from ...providers.apis.sizes import output_limit
 from ...providers.draft import MESSAGES
 from .ledger import Ledger
 
-_EFFORTS = ("reasoning_effort", "reasoning", "thinking", "output_config")
+_EFFORTS = ("reasoning_effort", "reasoning", "thinking", "output_config", "service_tier")
 
 
 class ChatPayload(Payload):

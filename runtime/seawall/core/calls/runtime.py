@@ -7,7 +7,7 @@ from functools import partial
 from inspect import iscoroutinefunction
 from random import Random
 from threading import get_ident
-from typing import Any, Literal, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 import anyio
 import anyio.lowlevel
@@ -59,6 +59,7 @@ from .options import (
     chat_signature,
     embed_signature,
     generate_signature,
+    map_signature,
     only_options,
     pop_options,
     takes,
@@ -66,6 +67,9 @@ from .options import (
 from .scope import current_recorder, current_scope
 from .standard import StandardModels
 from .stream import Stream
+
+if TYPE_CHECKING:
+    from ...durability.tables.mapping import Rows, TableMap
 
 T = TypeVar("T")
 
@@ -180,6 +184,19 @@ class Runtime:
             return self._ledger("embed", options, tokens, 0)
 
         return await Batcher(self._supervisor, new_ledger, options, checked(texts), fields).run()
+
+    @takes(map_signature)
+    async def map(self, table: Any, prompt: Any, **keywords: Any) -> "Rows":
+        """Answer a prompt for each row of a table. Other keywords are as for `generate`.
+
+        The prompt is a template such as "Label this: {review}", or a function of the row. With
+        `embed`, its text is embedded. Answers are kept in the folder `resume`, and no later call
+        pays for them again. With `within`, in seconds, the cheapest tier that is in time answers.
+        """
+        mapping = mapping_of(self, table, prompt, keywords)
+        for _ in mapping.reading():
+            await anyio.lowlevel.checkpoint()
+        return await mapping.answer()
 
     async def call(
         self,
@@ -340,6 +357,14 @@ async def run_errand(
     runtime: Runtime, options: CallKeywords, errand: Callable[[], Awaitable[T]]
 ) -> T:
     return await within_limits(runtime._ledger("call", options, 0, 0), errand)
+
+
+def mapping_of(runtime: Runtime, table: Any, prompt: Any, keywords: dict[str, Any]) -> "TableMap":
+    from ...durability.tables.mapping import TableMap  # it is built on the runtime
+
+    runtime._check_open()
+    runtime._check_thread()
+    return TableMap(runtime, table, prompt, **keywords)
 
 
 def actors_of(runtime: Runtime, model: str) -> list[EndpointActor]:

@@ -4,7 +4,7 @@ A tool may call a model itself, or run a second agent, and nobody passes it the 
 travel in a context variable, and each attempt's usage comes back the same way.
 """
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
@@ -28,6 +28,7 @@ class Scope:
         self.tenant: str | None = tenant or (outer.tenant if outer else None)
         self.usage = Usage()  # of every attempt inside it, whatever became of that
         self.billed_failures = 0  # attempts that may have been paid for, and gave no answer
+        self.withheld: Collection[str] = outer.withheld if outer else ()  # as on a `Plan`
         self._outer = outer
 
     def count(self, attempt: Attempt) -> None:

@@ -1,6 +1,6 @@
 """Finding an endpoint's price in the data that comes with genai-prices. Nothing is fetched."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -11,8 +11,10 @@ import httpx
 from msgspec.structs import replace
 
 from seawall_machines.config import EndpointConfig, Price
+from seawall_machines.money.prices import is_free
 
 from ...providers.clouds.addresses import cloud_of
+from ...providers.profiles import Profile, profile_for
 
 # Each rate of a `Price`, by its name in the list.
 _RATES = {
@@ -69,6 +71,18 @@ def listed_beside(model: str, base_url: str) -> Price | None:
     """The price of another model at that address, or else at its maker's."""
     info = _find(model, None, base_url) or _find(model, None, None)
     return _price(info) if info else None
+
+
+def cheaper_tiers(endpoint: EndpointConfig) -> Sequence[str]:
+    """Another seller has terms of its own. An address that names none may be a maker's proxy."""
+    if endpoint.cheaper_tiers is not None:
+        return endpoint.cheaper_tiers
+    profile, price = profile_for(endpoint), endpoint.price
+    if cloud_of(endpoint) or (isinstance(price, Price) and is_free(price)):
+        return ()
+    if profile == Profile() and not _may_be_a_provider(endpoint.base_url):
+        return ("batch",) if endpoint.dialect == "anthropic" else ("batch", "flex")
+    return profile.cheaper_tiers
 
 
 def _may_be_a_provider(url: str) -> bool:

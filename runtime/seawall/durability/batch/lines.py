@@ -1,28 +1,28 @@
 """Reading the lines of a batch as requests."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
 from functools import cache, lru_cache
-from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 from unicodedata import normalize
 
 import msgspec
 
 from seawall_machines.failures.errors import ValidationError
 from seawall_machines.jobs.batch import SETTINGS, settings_of
-from seawall_machines.jobs.job import Job, JobRequest
+from seawall_machines.jobs.job import JobRequest
 
 from ...core.calls.runtime import Runtime
 from ...core.config.keywords import check_params, is_secret
 from ...providers.apis import embeddings
 from ...providers.apis.embeddings.inputs import parts_of
-from ...stores.jobs import body_of, to_json
+from ...providers.output.requests import format_in
+from ...stores.jobs import to_json
 from ..workers.queue import check_request
 from .formats import Format
 from .source import ONE_OBJECT, Source
+from .table import Line, line_of
 
 _NUMBERS = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "top_k", "seed", "top_logprobs"), int),
@@ -56,24 +56,20 @@ _ROLES = {"system", "developer", "user", "assistant", "tool"}  # a server may kn
 _STREAMING = {"stream", "stream_options"}
 _EVERYDAY = {"key", "token", "password", "secret", "headers"}  # more likely data than a credential
 _MAX_NOTES = 20
-_HEAD, _CHOICES = 20, range(2, 17)  # `n` may be a row's number or a count, which must not be sent
-
-_sorted_json = msgspec.json.Encoder(order="sorted").encode
-
-
-class Line(NamedTuple):
-    number: int
-    id: str  # as JSON
-    digest: str  # of all that it asks, and of the id if it has its own
-    model: str
-    body: str  # its job's
-    data: str  # the keys that are the user's own, as JSON; empty for none
 
 
 class Reader:
     def __init__(
-        self, runtime: Runtime, model: str | None, request_class: str, format: Format = "seawall"
+        self,
+        runtime: Runtime,
+        model: str | None,
+        request_class: str,
+        format: Format = "seawall",
+        common: dict[str, Any] | None = None,
     ) -> None:
+        """`common` are parameters for every line, unless it has its own."""
+        self._common = {name: _param(name, value) for name, value in (common or {}).items()}
+        self._system = self._common.pop("system", None)
         self._format = format
         self._runtime = runtime
         self._default = None if model is None else runtime.resolve(model)
@@ -82,15 +78,10 @@ class Reader:
         self._resolve = lru_cache(1000)(self._look_up)
         self._sent, self._kept, self._dropped = Counter[str](), Counter[str](), Counter[str]()
         self._replaced = Counter[str]()
-        self._n: Any = 0  # the `n` that asks for several answers, as all the first lines share it
 
     def read(self, source: Source) -> Iterator[Line]:
         """The good lines. The source is told of the others."""
-        head = list(islice(values := source.values(), _HEAD))
-        asks = [each for _, each in head if isinstance(each, dict) and each.get("n") is not None]
-        if all(each["n"] == asks[0]["n"] and (asks[1:] or each.get("logprobs")) for each in asks):
-            self._n = asks[0]["n"] if asks else 0
-        for place, (number, fields) in enumerate(chain(head, values), 1):
+        for place, (number, fields) in enumerate(source.values(), 1):
             try:
                 yield self._line(fields, number, place)
             except RecursionError:
@@ -109,8 +100,8 @@ class Reader:
             if keys:
                 named = (f"{name!r:.60} ({count:,})" for name, count in keys.items())
                 yield f"keys that are {fate}: {', '.join(named)}"
-        if "n" in self._kept:
-            yield "'n' is data here, so each line gets one answer; in a \"body\" it asks for more"
+        if "n" in self._kept and "n" not in self._common:
+            yield "'n' is data, so each line gets one answer; --param n=3 would ask for three"
         yield from (f"{note} ({count:,} of the lines)" for note, count in self._replaced.items())
 
     def _line(self, fields: Any, number: int, place: int) -> Line:
@@ -127,8 +118,7 @@ class Reader:
             known = fields.keys() - (_OWN if api == "openai" else {"model"}) - _STREAMING
             others = fields.keys() - _OWN - _PARAMS if api == "openai" else set()
         else:
-            known = _PARAMS | {"n"} if fields.get("n") == self._n in _CHOICES else _PARAMS
-            others = fields.keys() - _OWN - known
+            known, others = _PARAMS, fields.keys() - _OWN - _PARAMS
             data = {name: value for name, value in fields.items() if name in others}
         for name in sorted(others):
             _check_spelling(name, fields[name])
@@ -137,7 +127,11 @@ class Reader:
             for name, value in fields.items()
             if name in known and value is not None
         }
-        prompt = _prompt(fields) if api in ("", "openai") else ""
+        prompt: str | list[dict[str, Any]] = ""
+        if api in ("", "openai"):
+            prompt, params = _prompt(fields, self._system), self._common | params
+        elif self._common or self._system:
+            raise ValueError("its body is in another API, so it takes no parameters but its own")
         self._check_body(api, params)
         model = self._model(fields.get("model"), api)
         check_params(params)
@@ -146,15 +140,11 @@ class Reader:
         _count(self._dropped, secrets)
         _count(self._sent, {**params, "system": 0} if fields.get("system") else params)
         _count(self._kept, data)
-        asked = id, prompt or {"api": api}, model, params
-        digest = hashlib.blake2b(_sorted_json(asked), digest_size=12)
-        tags = self._tags(model)
-        job = Job(
-            request=JobRequest(prompt, model, None, self._request_class, params, tags, api=api)
-        )
-        check_request(job.request)
+        named = prompt, model, None, self._request_class, params, self._tags(model)
+        request = JobRequest(*named, api=api, is_checked=format_in(params) is not None)
+        check_request(request)
         name, kept = to_json(place if id is None else id), to_json(data) if data else ""
-        return Line(number, name, digest.hexdigest(), model, body_of(job), kept)
+        return line_of(number, request, name, kept)
 
     def _check_body(self, api: str, body: dict[str, Any]) -> None:
         if api == "anthropic":
@@ -242,8 +232,9 @@ def _param(name: str, value: Any) -> Any:
         raise ValueError(f'"{name}" must be {kind}, not {value!r:.60}') from None
 
 
-def _prompt(fields: dict[str, Any]) -> str | list[dict[str, Any]]:
-    prompt, messages, system = fields.get("prompt"), fields.get("messages"), fields.get("system")
+def _prompt(fields: dict[str, Any], system: Any = None) -> str | list[dict[str, Any]]:
+    prompt, messages = fields.get("prompt"), fields.get("messages")
+    system = system if fields.get("system") is None else fields["system"]
     if (prompt is None) == (messages is None):
         raise ValueError('it must have either "prompt" or "messages", or a "body" with "messages"')
     if not isinstance(system, str | None):

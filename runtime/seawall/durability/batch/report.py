@@ -21,10 +21,12 @@ def row_of(id: str, data: str, job: Job, grade: Grade) -> bytes:
     if result := job.result:
         row |= {
             **_answer(job.request.api, result),
+            **({} if result.output is None else {"output": result.output}),
             **({"tool_calls": result.tool_calls} if result.tool_calls else {}),
             "model": result.model,
             "upstream_model": result.upstream_model or None,
             "endpoint": result.endpoint,
+            **({"tier": result.tier} if result.tier else {}),
             "usage": result.usage,
             "finish_reason": result.finish_reason,
             **({"choices": result.choices} if result.choices else {}),
@@ -48,7 +50,7 @@ class Tally:
         self.first_error = ""
         self.usage = Usage()
         self._writers = Counter[tuple[str, str, bool]]()
-        self._codes = Counter[str]()
+        self._codes, self._tiers = Counter[str](), Counter[str]()
         self._refusals: dict[str | None, str] = {}  # the first of each model
 
     @property
@@ -65,6 +67,7 @@ class Tally:
         elif result := job.result:
             is_fallback = result.model != job.request.model
             self._writers[result.model, result.upstream_model, is_fallback] += 1
+            self._tiers[result.tier] += 1
             if result.refusal:
                 self._refusals.setdefault(job.request.model, result.refusal)
         return grade
@@ -74,6 +77,9 @@ class Tally:
         for (model, upstream, is_fallback), count in self._writers.most_common():
             named = model if upstream == model else f"{model} ({upstream or 'upstream unknown'})"
             yield f"{count:,} answered by {named}{', as a fallback' if is_fallback else ''}"
+        for tier, count in self._tiers.most_common():
+            if tier:
+                yield f"{count:,} answered in the {tier} tier"
         for asked, refusal in self._refusals.items():
             yield f"{asked} refused lines that a fallback answered, the first with: {refusal:.300}"
         for code, count in self._codes.most_common():

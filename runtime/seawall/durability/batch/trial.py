@@ -2,13 +2,8 @@
 
 from collections import Counter, defaultdict
 
-from msgspec.structs import replace
-
-from seawall_machines.fallback import FallbackConfig
-from seawall_machines.jobs.batch import REFUSALS, refuses_all
-
-from ...core.calls.hooks import FailureEvent
-from ...core.calls.runtime import Runtime
+from seawall_machines.failures.errors import Attempt
+from seawall_machines.jobs.batch import REFUSALS
 
 
 class Trial:
@@ -17,25 +12,24 @@ class Trial:
     Until then the fault may be in every line, as a schema's is, and not in that one.
     """
 
-    def __init__(self, runtime: Runtime, unproven: Counter[str]) -> None:
+    def __init__(self, unproven: Counter[str]) -> None:
         self.unproven = unproven  # the answers that each model has yet to give
-        self._runtime = runtime
-        self._fallback = runtime.config.fallback
+        self.withheld: set[str] = set()  # the models whose fallbacks the run's calls may not use
         self._refused = defaultdict[str, set[str]](set)  # jobs, by model
         self._refusals: dict[str, str] = {}
 
-    async def hear(self, event: FailureEvent) -> None:
-        """This is a hook, and no observer, as it must act before the call falls back."""
-        model, error = event.model, event.error
-        is_doubted = error.subtype in REFUSALS and model in self.unproven
-        if is_doubted and "job" in event.tags and self._fallback.get_fallbacks(model):
-            self._refused[model].add(event.tags["job"])
+    def hear(self, attempt: Attempt) -> None:
+        """A failure at a model that has fallbacks, before its call goes to them."""
+        model, error = attempt.model, attempt.error
+        if error and error.subtype in REFUSALS and model in self.unproven and "job" in attempt.tags:
+            self._refused[model].add(attempt.tags["job"])
             self._refusals.setdefault(model, error.message)
-            await self.apply()
+            self.withheld.add(model)
 
-    async def apply(self) -> None:
-        while (wanted := self._wanted()) != self._runtime.config.fallback:
-            await self._runtime.reload(replace(self._runtime.config, fallback=wanted))
+    def answered(self, model: str) -> None:
+        if self.unproven:
+            self.unproven -= Counter([model])
+            self.withheld.intersection_update(self.unproven)
 
     def take(self, job: str) -> str | None:
         """The model whose fallbacks a job that died was denied, if any. It is told only once."""
@@ -45,19 +39,8 @@ class Trial:
                 return model
         return None
 
-    def is_lost(self, model: str, refused: int, answered: int) -> bool:
-        endpoints = self._runtime.statistics().values()
-        in_flight = sum(each.in_flight for each in endpoints if each.model == model)
-        return refuses_all(refused, in_flight, answered)
-
     def complaint(self, model: str) -> str:
         return (
             f"the model {model!r} refuses all or nearly all lines, so no fallback was asked "
-            f"(--no-fallback tries it on every line): {self._refusals[model]}"
+            f"(with no fallbacks, it is tried on every line): {self._refusals[model]}"
         )
-
-    def _wanted(self) -> FallbackConfig:
-        fallback = self._fallback
-        for model in self._refusals.keys() & self.unproven:
-            fallback = fallback.with_fallback(model, [])
-        return fallback

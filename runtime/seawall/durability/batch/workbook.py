@@ -1,50 +1,53 @@
-"""A batch's files: the input's lines, the folder that holds their jobs, and the output.
+"""The folder that holds a run's jobs and their answers. Everything here blocks."""
 
-A job is named for what its line asks and not for where the line stands, so an edit to the input
-cannot give one line another's answer. Everything here blocks, and keeps its data on disk.
-"""
-
-import hashlib
 import os
-import shutil
 import sqlite3
+import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from functools import cache
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from seawall_machines.config import Config
-from seawall_machines.failures.errors import StoreError, ValidationError
+from seawall_machines.failures.errors import ValidationError
 from seawall_machines.jobs.batch import Setup, proof, upstreams_of
-from seawall_machines.jobs.job import JobState
+from seawall_machines.jobs.job import Job, JobRequest
 
-from ...stores.jobs import Lane, decode_job, to_json
+from ...stores.jobs import body_of, decode_job, lane_of, to_json
 from ...stores.sqlite.jobs import connect
-from .formats import RowWriter
-from .lines import Line
-from .report import Tally
-from .source import STDIN, Source
+from ..workers.checking import checked
+from . import packs
+from .adoption import adopt, batches_in, held_by
+from .naming import has_table, keep_owners, rename_earlier_answers, stored_digest
+from .table import LineTable
+from .terms import Terms
 
-_PRIVATE = 0o600
+PRIVATE, STORE = 0o600, "jobs.db"
+
 _GROUP = 20_000  # lines to a commit
-_NAME_JOBS = """
-    CREATE TABLE names (number INTEGER PRIMARY KEY, job TEXT);
-    INSERT INTO names  -- identical lines get an answer each
-    SELECT number, digest || '-' || row_number() OVER (PARTITION BY digest ORDER BY number)
-    FROM lines ORDER BY number;
+_TABLES = """
+    PRAGMA store.cache_size = -48000;
+    CREATE TABLE IF NOT EXISTS store.outputs (digest TEXT);
+    CREATE TABLE IF NOT EXISTS store.shelf (id TEXT, body TEXT);
+    CREATE TABLE IF NOT EXISTS store.first_upstreams (model TEXT, upstream TEXT);
+    CREATE TABLE IF NOT EXISTS store.packed (
+        pack TEXT, place INTEGER, job TEXT, PRIMARY KEY (pack, place)
+    ) WITHOUT ROWID;
+    CREATE TABLE IF NOT EXISTS store.owners (job TEXT PRIMARY KEY, owner TEXT) WITHOUT ROWID;
 """
-_REPEAT = """
-    SELECT id, number, first FROM (
-        SELECT id, number, lag(number) OVER (PARTITION BY id ORDER BY number) AS first FROM lines
-    ) WHERE first ORDER BY number
+# No other run is alive, so leases mean nothing. Answers stay, even to lines that are gone.
+_CLEAR = """
+    DELETE FROM store.jobs WHERE (state < 'succeeded' OR state > 'succeeded') AND id NOT IN kept;
+    DELETE FROM store.packed WHERE pack NOT IN kept;
 """
 # An answer that does not serve this run waits on the shelf, and comes back for one that it does.
 _SORT_ANSWERS = """
     BEGIN;
-    CREATE TABLE unfit AS SELECT id FROM names CROSS JOIN store.jobs ON id = job
-    WHERE NOT stands(CAST(body AS BLOB));
+    CREATE TABLE unfit AS SELECT DISTINCT id FROM names CROSS JOIN store.jobs ON id = job
+    WHERE CASE WHEN state = 'succeeded' THEN NOT stands(CAST(body AS BLOB)) END;
     CREATE TABLE fit AS SELECT max(rowid) AS place FROM store.shelf
     WHERE (id IN unfit OR id NOT IN (SELECT id FROM store.jobs))
     AND CASE WHEN id IN (SELECT job FROM names) THEN stands(CAST(body AS BLOB)) END GROUP BY id;
@@ -56,171 +59,203 @@ _SORT_ANSWERS = """
     COMMIT;
 """
 _COUNT_SHELVED = "SELECT count(*) FROM unfit WHERE id NOT IN (SELECT id FROM store.jobs)"
-_SUBMIT = """
-    INSERT OR IGNORE INTO store.jobs (id, state, token, at, lane, body)
-    SELECT job, 'queued', 'submitted', 0, lane_of(model), body
-    FROM lines CROSS JOIN names USING (number) WHERE number BETWEEN ? AND ? ORDER BY number
+_COUNT_KEPT = """
+    SELECT count(*) FROM names CROSS JOIN store.jobs ON id = job WHERE state = 'succeeded'
 """
+# Lines that begin alike go together, while a provider's cache still has their beginning.
+_UNSENT = """
+    CREATE TABLE unsent AS SELECT number FROM lines CROSS JOIN names USING (number)
+    WHERE job NOT IN (SELECT id FROM store.jobs) AND job NOT IN (SELECT job FROM store.packed)
+    {grouped} ORDER BY prefix, number
+"""
+_IN_ORDER = """
+    FROM unsent CROSS JOIN lines USING (number) CROSS JOIN names USING (number)
+    WHERE unsent.rowid BETWEEN :first AND :last ORDER BY unsent.rowid
+"""
+_SUBMIT = "INSERT INTO store.jobs (id, state, token, at, lane, body)"
+_TIMED = "json_set(body, '$.submitted', :began, '$.request.within', :within)"
 _ANSWERS = """
-    SELECT lines.id, data, job, jobs.body FROM lines CROSS JOIN names USING (number)
-    CROSS JOIN store.jobs ON jobs.id = job ORDER BY number
+    SELECT lines.id, data, job, ifnull(jobs.body, lines.body) FROM lines
+    CROSS JOIN names USING (number) LEFT JOIN store.jobs ON jobs.id = job ORDER BY number
 """
-
-
-class LineTable:
-    """The input's lines, checked and copied to a temporary file."""
-
-    def __init__(self, source: Source, stack: ExitStack) -> None:
-        self.source = source
-        self.db = _open("", stack)  # SQLite removes it
-
-    def read(self, lines: Iterable[Line]) -> int:
-        """Take in the whole input, and count its lines. Raises if any is bad."""
-        db = self.db
-        db.execute(
-            "CREATE TABLE lines (number INTEGER PRIMARY KEY, id TEXT, digest, model, body, data)"
-        )
-        with db:
-            db.execute("BEGIN")
-            total = db.executemany("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", lines).rowcount
-        for id, number, first in db.execute(_REPEAT):
-            hint = "; a line with no id has its place as one" if id.isdigit() else ""
-            self.source.fault(number, f"the id {id:.80} repeats that of line {first}{hint}")
-        self.source.check()
-        if total <= 0:
-            raise ValidationError(f"{self.source.name} has no lines")
-        db.executescript(_NAME_JOBS)
-        return total
 
 
 class Workbook:
     """The answers to a table's lines."""
 
-    def __init__(self, table: LineTable, output: Path, stack: ExitStack) -> None:
-        source = table.source
-        self.output = Path(os.path.realpath(output))
-        self.folder = self.output.with_name(f"{self.output.name}.seawall")
-        self.store = self.folder / "jobs.db"
+    def __init__(self, table: LineTable, folder: Path, terms: Terms, stack: ExitStack) -> None:
+        self.folder, self.store, self.total = folder, folder / STORE, table.total
         self.unproven = Counter[str]()  # the answers that each of the lines' models has yet to give
-        self.shelved = 0  # the lines that had an answer, and are queued again
-        self._stack = stack
-        self._db = table.db
-        if not self.output.parent.is_dir():
-            raise ValidationError(f"cannot write {output}: there is no such folder")
-        is_file = source.path != STDIN and source.path.exists()
-        if is_file and self.output.exists() and self.output.samefile(source.path):
-            raise ValidationError(f"{output} is the input; name another file for the answers")
-        if not self.store.exists():
-            self._check_output(())
+        self.models: list[str] = []
+        self.kept = 0  # the lines that have an answer already
+        self.shelved = 0  # those that had one, and are queued again
+        self.left = 0  # the rows to answer, where equal texts to embed are one
+        self.batches: list[str] = []  # that an earlier run left at their providers
+        self._table, self._db, self._terms, self._stack = table, table.db, terms, stack
 
-    def submit(self, request_class: str, config: Config, allows_fallback: bool) -> int:
-        """Queue every line that has no answer which stands, and count those."""
-        db = self._db
-        self._take_folder()
-        self._check_output(self._written())
-        # No other run is alive, so leases mean nothing. Answers stay, even to lines that are gone.
-        for state in set(JobState) - {JobState.SUCCEEDED}:
-            db.execute("DELETE FROM store.jobs WHERE state = ?", (state,))
-        self._sort_answers(config, allows_fallback)
-        db.create_function("lane_of", 1, lambda m: to_json(Lane(None, m, request_class, False)))
-        [(last,)] = db.execute("SELECT max(number) FROM lines")
-        groups = ((first, first + _GROUP - 1) for first in range(1, last + 1, _GROUP))
-        return sum(db.execute(_SUBMIT, group).rowcount for group in groups)
-
-    def write(self, row_of: RowWriter) -> Tally:
-        """Replace the output in one step, having first noted that the new file is this run's."""
-        draft, digest, tally = self.folder / "output.part", hashlib.sha256(), Tally()
-        draft.unlink(missing_ok=True)
-        draft.touch(_PRIVATE)
-        with draft.open("wb") as file:
-            for id, data, name, body in self._db.execute(_ANSWERS):
-                job = replace(decode_job(body), id=name)
-                file.write(line := row_of(id, data, job, tally.add(job)))
-                digest.update(line)
-            file.flush()
-            os.fsync(file.fileno())
-        self._db.execute("INSERT INTO store.outputs VALUES (?)", (digest.hexdigest(),))
-        self._check_output(self._written())
-        if self.output.exists():
-            shutil.copymode(self.output, draft)
-        draft.replace(self.output)
-        return tally
-
-    def _sort_answers(self, config: Config, allows_fallback: bool) -> None:
-        db, first = self._db, defaultdict[str, set[str]](set)
-        for model, upstream in db.execute("SELECT model, upstream FROM store.first_upstreams"):
-            first[model].add(upstream)
-        upstreams = upstreams_of(config)
-        for model in upstreams.keys() - first.keys():
-            first[model] = upstreams[model]
-            db.execute(
-                "INSERT INTO store.first_upstreams SELECT ?, value FROM json_each(?)",
-                (model, to_json(first[model])),
-            )
-
-        setup = Setup(config, first, allows_fallback)
-        for model, lines in db.execute("SELECT model, count(*) FROM lines GROUP BY model"):
-            self.unproven[model] = proof(lines)
-
-        def is_fit(body: bytes) -> bool:
-            try:
-                job = decode_job(body)
-            except ValueError:  # damaged, so its line is sent again
-                return False
-            if not (job.result and setup.accepts(job)):
-                return False
-            self.unproven -= Counter([job.result.model])
-            return True
-
-        db.create_function("stands", 1, is_fit)
-        db.executescript(_SORT_ANSWERS)
-        [(self.shelved,)] = db.execute(_COUNT_SHELVED)
-
-    def _take_folder(self) -> None:
-        self.folder.mkdir(0o700, exist_ok=True)
-        (self.folder / "lock").touch(_PRIVATE)
+    def open(self) -> None:
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        (self.folder / "lock").touch(PRIVATE)
+        lock = sqlite3.connect(self.folder / "lock", timeout=0, check_same_thread=False)
         try:  # a lock that every system drops when its holder dies
-            _open(self.folder / "lock", self._stack, timeout=0).execute("BEGIN EXCLUSIVE")
+            self._stack.enter_context(closing(lock)).execute("BEGIN EXCLUSIVE")
         except sqlite3.OperationalError as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
                 raise
-            raise ValidationError(f"another run is writing {self.output}") from None
+            raise ValidationError(f"another run is writing to {self.folder}") from None
         connect(self.store).close()
-        self._db.execute("ATTACH ? AS store", (os.fspath(self.store),))
-        self._db.executescript("""
-            PRAGMA store.cache_size = -48000;
-            CREATE TABLE IF NOT EXISTS store.outputs (digest TEXT);
-            CREATE TABLE IF NOT EXISTS store.shelf (id TEXT, body TEXT);
-            CREATE TABLE IF NOT EXISTS store.first_upstreams (model TEXT, upstream TEXT);
-        """)
+        self._attach()
+        has_jobs = self._db.execute("SELECT 1 FROM store.jobs").fetchone()
+        if has_jobs and not has_table(self._db, "outputs"):
+            raise ValidationError(f"{self.store} is a queue of jobs; name another folder")
+        self._db.executescript(_TABLES)
+        rename_earlier_answers(self._db)
 
-    def _written(self) -> list[str]:
+    def submit(self, config: Config) -> None:
+        """Queue every line that has no answer which stands, and is in no provider's batch."""
+        db, terms, began = self._db, self._terms, self._began()
+
+        def timed(job: Job) -> Job:
+            return replace(job, request=replace(job.request, within=terms.within), submitted=began)
+
+        self._table.name_jobs(terms.packs)
+        keep_owners(db)
+        packs.unpack(db, failed=False)
+        setup = self._setup(config, may_write=True)
+        self.batches, self.left = adopt(db, setup, timed)
+        db.executescript(_CLEAR)
+        self._sort_answers(setup)
+        db.execute(_UNSENT.format(grouped="GROUP BY job" * terms.packs))
+        [(unsent,)] = db.execute("SELECT count(*) FROM unsent")
+        self.left += unsent
+
+        @cache
+        def lane(model: str) -> str:
+            return lane_of(timed(Job(request=JobRequest("", model, None, terms.request_class))))
+
+        db.create_function("lane_of", 1, lane)
+        body = _TIMED if terms.within else "body"
+        for first in range(1, unsent + 1, _GROUP):
+            values = {"first": first, "last": first + _GROUP - 1}
+            if not terms.packs:
+                selected = f"SELECT job, 'queued', 'submitted', 0, lane_of(model), {body}"
+                timing = {"began": began, "within": terms.within}
+                db.execute(f"{_SUBMIT} {selected} {_IN_ORDER}", values | timing)
+                continue
+            with db:
+                db.execute("BEGIN")
+                for id, pack in packs.packed(
+                    db, db.execute(f"SELECT job, body {_IN_ORDER}", values)
+                ):
+                    row = id, lane_of(timed(pack)), body_of(timed(pack))
+                    db.execute(f"{_SUBMIT} VALUES (?, 'queued', 'submitted', 0, ?, ?)", row)
+
+    def finish(self, is_whole: bool) -> int:
+        """After the work. Gives how many batches are still at their providers."""
+        packs.unpack(self._db, failed=True)
+        if is_whole:
+            self._db.execute("DELETE FROM store.timing")
+        return len(batches_in(self._db))
+
+    def outcomes(self) -> Iterator[tuple[str, str, Job]]:
+        """Each line's id and data, as JSON, and its job."""
+        for id, data, name, body in self._db.execute(_ANSWERS):
+            job = replace(decode_job(body), id=name)
+            is_current = job.request.is_checked and not (job.result and job.result.problem)
+            yield id, data, job if is_current else self._checked(job)
+
+    def find_paid(self, config: Config) -> None:
+        """Tell the table which lines a run would not send. The folder is not changed."""
+        if self.store.exists():
+            self._attach()
+            self._db.executemany("INSERT OR IGNORE INTO paid VALUES (?, ?)", self._paid(config))
+
+    def outputs(self) -> list[str]:
         return [digest for (digest,) in self._db.execute("SELECT digest FROM store.outputs")]
 
-    def _check_output(self, written: Iterable[str]) -> None:
-        if not self.output.exists():
-            return
-        if written and self.output.is_file():
-            with self.output.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() in written:
-                    return
-        raise ValidationError(
-            f"{self.output} was not written by `seawall run`, or has been changed since; "
-            "move it away and run again, and no answer will be paid for twice"
-        )
+    def note_output(self, digest: str) -> None:
+        self._db.execute("INSERT INTO store.outputs VALUES (?)", (digest,))
 
+    def _attach(self) -> None:
+        self._db.execute("ATTACH ? AS store", (os.fspath(self.store),))
 
-def _open(path: Path | str, stack: ExitStack, timeout: float = 10.0) -> sqlite3.Connection:
-    db = sqlite3.connect(path, timeout=timeout, isolation_level=None, check_same_thread=False)
-    return stack.enter_context(closing(db))
+        def detach() -> None:
+            with suppress(sqlite3.Error):  # a failure has left it busy, and closing will do it
+                self._db.execute("DETACH store")
 
+        self._stack.callback(detach)
 
-@contextmanager
-def open_files(output: Path | None) -> Iterator[ExitStack]:
-    """Closes what a table and a workbook open, and gives the disk's errors a cause."""
-    try:
-        with ExitStack() as stack:
-            yield stack
-    except (OSError, sqlite3.Error) as error:
-        task = f"keep the answers for {output}" if output else "copy the input"
-        raise StoreError(f"cannot {task}: {error}") from error
+    def _began(self) -> float:
+        """A run that resumes keeps the deadline that it had, unless that has passed."""
+        now, within = time.time(), self._terms.within
+        for earlier, began in self._db.execute("SELECT * FROM store.timing").fetchall():
+            if within and within == earlier and began <= now < began + within:
+                return float(began)
+        self._db.execute("DELETE FROM store.timing")
+        self._db.execute("INSERT INTO store.timing VALUES (?, ?)", (within, now))
+        return now
+
+    def _setup(self, config: Config, may_write: bool) -> Setup:
+        db, first = self._db, defaultdict[str, set[str]](set)
+        if has_table(db, "first_upstreams"):
+            for model, upstream in db.execute("SELECT model, upstream FROM store.first_upstreams"):
+                first[model].add(upstream)
+        upstreams = upstreams_of(config)
+        for model in upstreams.keys() - first.keys():
+            first[model] = upstreams[model]
+            if may_write:
+                db.execute(
+                    "INSERT INTO store.first_upstreams SELECT ?, value FROM json_each(?)",
+                    (model, to_json(first[model])),
+                )
+        return Setup(config, first, self._terms.allows_fallback)
+
+    def _checked(self, job: Job) -> Job:
+        result = job.result and checked(job.request, job.result, self._terms.form)
+        return job if result is job.result else replace(job, result=result)
+
+    def _standing(self, body: bytes, setup: Setup) -> Job | None:
+        try:
+            job = decode_job(body)
+        except ValueError:  # damaged, so its line is sent again
+            return None
+        # A type's own validators are no part of its schema, and may have changed.
+        is_stale = self._terms.form or not job.request.is_checked
+        return job if setup.accepts(self._checked(job) if is_stale else job) else None
+
+    def _sort_answers(self, setup: Setup) -> None:
+        db = self._db
+        for model, lines in db.execute("SELECT model, count(*) FROM lines GROUP BY model"):
+            self.unproven[model] = proof(lines)
+        self.models = [*self.unproven]
+
+        def stands(body: bytes) -> bool:
+            if (job := self._standing(body, setup)) and job.result and self.unproven:
+                self.unproven -= Counter([job.result.model])
+            return job is not None
+
+        db.create_function("stands", 1, stands)
+        db.executescript(_SORT_ANSWERS)
+        [(self.shelved,)], [(self.kept,)] = db.execute(_COUNT_SHELVED), db.execute(_COUNT_KEPT)
+
+    def _paid(self, config: Config) -> Iterator[tuple[str | None, str]]:
+        """The digest and the name of each answer that stands, or that a batch will bring."""
+        db, setup = self._db, self._setup(config, may_write=False)
+
+        def rows_of(name: str, body: bytes, job: Job) -> Iterator[tuple[str | None, str]]:
+            if not job.request.is_pack:
+                yield stored_digest(body), name
+                return
+            for (row,) in db.execute("SELECT job FROM store.packed WHERE pack = ?", (name,)):
+                yield row.partition("-")[0], row
+
+        query = "SELECT id, CAST(body AS BLOB) FROM store.jobs WHERE state = 'succeeded'"
+        if has_table(db, "shelf"):
+            query += " UNION ALL SELECT id, CAST(body AS BLOB) FROM store.shelf"
+        for name, body in db.execute(query):
+            if job := self._standing(body, setup):
+                yield from rows_of(name, body, job)
+        for id, own in batches_in(db).items():
+            assert own.submission
+            for name, job in held_by(db, id, own.submission, setup).items():
+                yield from rows_of(name, body_of(job).encode(), job)

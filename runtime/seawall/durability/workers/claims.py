@@ -9,9 +9,10 @@ import anyio
 
 from seawall_machines.config import policies
 from seawall_machines.failures.errors import ValidationError
+from seawall_machines.jobs.submission import AGENT
 
 from ...core.calls.runtime import Runtime
-from ...stores.jobs import Claim, Lane, TenantLane, lane_named, new_token, share_of
+from ...stores.jobs import Claim, DeadlineLane, Lane, TenantLane, lane_named, new_token, share_of
 from .held import Held, Route
 from .probe import Prober
 from .room import Tiers, is_down, needs_probe, room, sends, share, tiers_of
@@ -19,6 +20,8 @@ from .runner import Runner
 
 logger = logging.getLogger("seawall.workers")
 
+_BATCHES: Route = (AGENT,)
+_FOLLOWED = 32  # providers' batches that are polled at once
 _BETWEEN_PROBES = 1.0
 _PROBED_LANES = 8  # a draw reads thousands of jobs in each
 
@@ -30,6 +33,7 @@ class Claimer:
         self.routes: dict[tuple[str | None, str | None], Route] = {}  # by agent and model
         self._runtime, self._runner, self._prober = runtime, runner, prober
         self._concurrency, self._lease = concurrency, lease
+        self._planner, self._has_batches = runner.tiers.planner, False
         self._lanes: dict[str, Lane] = {}
         self._unserved: set[str] = set()  # lanes that it cannot run, and has warned of
         self._probed_at: dict[Route, tuple[float, int]] = {}  # the time, and the sends by then
@@ -39,6 +43,9 @@ class Claimer:
         statistics = self._runtime.statistics()
         holding, starting, ended = Counter[Route](), Counter[Route](), Counter[Route]()
         retrying = Counter[Route]()
+        followed = sum(bool(held.job.submission) for held in jobs) if self._has_batches else 0
+        if followed:  # a provider's batch takes no call's place, and must never wait for one
+            jobs = [held for held in jobs if not held.job.submission]
         for held in jobs:
             (ended if held.ending else holding)[held.route] += 1
             starting[held.route] += held.is_starting
@@ -47,6 +54,10 @@ class Claimer:
         has_rivals = len({each.model for each in self._runtime.config.endpoints.values()}) > 1
         claims = []
         for route, lanes in self._wanted(ready, self._full_shares(jobs, free)).items():
+            if route is _BATCHES:
+                if followed < _FOLLOWED:
+                    claims.append(Claim(lanes, _FOLLOWED - followed, new_token(), self._lease))
+                continue
             tiers = tiers_of(route, statistics)
             if is_probe := is_down(tiers):
                 limit = int(not starting[route] and self._may_probe(route, tiers, jobs))
@@ -104,6 +115,10 @@ class Claimer:
                     raise ValidationError(f"unknown request class {lane.request_class!r}")
                 target = (lane.agent, lane.model)
                 route = self.routes[target] = self._runner.route_of(*target)
+                if lane.agent == AGENT and lane.model:
+                    route, self._has_batches = _BATCHES, True
+                elif isinstance(lane, DeadlineLane) and not self._planner.is_for_calls(name):
+                    continue
                 served.append((classes[lane.request_class].priority, route, name))
             except ValidationError as error:
                 if name not in self._unserved:

@@ -48,7 +48,8 @@ class Held:
         self.has_read = False  # its inbox, since it last asked
         self.must_read = False  # all its messages, before it may succeed
         self.waits: Sequence[Wait] = ()  # what it has stopped to wait for
-        self.feed = Feed() if job.request.agent is not None or job.request.stream else None
+        is_followed = job.request.stream or not (job.request.agent is None or job.submission)
+        self.feed = Feed() if is_followed else None
         self._taken: list[int] = []
         self._notify = notify
         self._last = job  # before its ending
@@ -117,6 +118,11 @@ class Held:
         """Put on record that this job alone is to blame if the worker dies now."""
         self.job = replace(self.job, is_alone=True)
         await self._wait(lambda: self._saved.is_alone)
+
+    async def saved(self) -> None:
+        """Wait until the store has the job as it is now."""
+        job = self.job
+        await self._wait(lambda: self._saved is job)
 
     def end(self, move: Move) -> None:
         self._last, self.job, self.ending = self.job, move.job, write_of(move)

@@ -7,6 +7,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from datetime import timedelta
 from math import inf
 from typing import Any
 from weakref import WeakValueDictionary
@@ -18,6 +19,7 @@ from msgspec.structs import replace
 from seawall_machines.failures.errors import StoreError, ValidationError
 from seawall_machines.jobs import job as life
 from seawall_machines.jobs.job import Job, JobError, JobRequest, JobResult, JobState, Move
+from seawall_machines.jobs.tiers import LONGEST_WITHIN
 
 from ...core.calls.scope import current_scope
 from ...core.config.keywords import check_params
@@ -26,6 +28,7 @@ from ...providers.apis.codec import encode
 from ...providers.apis.conversation import Prompt
 from ...providers.apis.formats import with_output_schema
 from ...providers.apis.images import with_image_parts
+from ...providers.output import OutputForm
 from ...stores import open_store
 from ...stores.jobs import (
     MAX_BYTES,
@@ -47,8 +50,8 @@ logger = logging.getLogger("seawall.workers")
 
 _UNCLAIMED = 30.0  # seconds after which one who waits for a job is told that nobody has taken it
 _MAX_DEPTH = 200
-_KEYWORDS = CALL_KEYWORDS | {"id", "agent", "delay"}
-_NOT_STORED = {"api_key", "headers", "extra_headers", "hooks", "fallbacks"}
+_KEYWORDS = CALL_KEYWORDS | {"id", "agent", "delay", "within"}
+_NOT_STORED = {"api_key", "headers", "extra_headers", "hooks", "fallbacks", "max_answer_attempts"}
 
 
 class JobQueue:
@@ -73,16 +76,19 @@ class JobQueue:
         tags: Mapping[str, Any] | None = None,
         tenant: str | None = None,
         stream: bool = False,
+        within: float | None = None,
         **params: Any,
     ) -> str:
-        """Store a job and give its id. If a job has that id already, nothing changes."""
+        """Store a job and give its id. If a job has that id already, nothing changes.
+
+        With `within`, a model call goes the cheapest way that will answer it in that many seconds.
+        """
         id = uuid.uuid4().hex if id is None else id
         messages: Any = prompt
         if tenant is None and (scope := current_scope.get()):
             tenant = scope.tenant
-        request = JobRequest(
-            messages, model, agent, request_class, params, dict(tags or {}), tenant, stream=stream
-        )
+        named = messages, model, agent, request_class, params, dict(tags or {}), tenant
+        request = JobRequest(*named, stream=stream, within=within)
         await self.submit_many({id: request}, delay=delay)
         return id
 
@@ -90,7 +96,11 @@ class JobQueue:
         """Store jobs by id, many to a commit, and say how many were new."""
         if not (isinstance(delay, int | float) and 0 <= delay < inf):
             raise ValidationError(f"delay must be a number of seconds, not {delay!r}")
-        now = time.time()
+        if delay and any(
+            isinstance(r.within, int | float) and r.within <= delay for r in requests.values()
+        ):
+            raise ValidationError("`within` counts from now, so it must be longer than `delay`")
+        now = self.store.now()
         jobs = (life.new_job(check_id(id), stored_form(r), now) for id, r in requests.items())
         return await self.store.write([write_of(Move(job, delay)) for job in jobs])
 
@@ -262,7 +272,8 @@ class JobQueue:
         return Steps(await self.store.steps(job.id), job.key)
 
     async def _cancel(self, id: str, children: bool, clean_up: bool) -> bool:
-        while life.allows(job := await self.get(id), "cancel"):
+        # A provider's batch must still be paid for and deleted. Cancelling its jobs cancels it.
+        while life.allows(job := await self.get(id), "cancel") and not job.submission:
             if clean_up and job.is_cancelled:
                 return True
             is_held = job.state is JobState.RUNNING
@@ -313,7 +324,7 @@ def stored_form(request: JobRequest) -> JobRequest:
     if isinstance(request.prompt, list | tuple):
         request = replace(request, prompt=with_image_parts(request.prompt))
     if isinstance(request.params, dict):
-        request = replace(request, params=with_output_schema(request.params))
+        request = _with_own_fields(replace(request, params=with_output_schema(request.params)))
     if len(text := encode(request)) > MAX_BYTES:
         raise ValidationError(f"the request is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
@@ -326,9 +337,34 @@ def stored_form(request: JobRequest) -> JobRequest:
         raise ValidationError("a job takes no `api`; that is for the lines of `seawall run`")
     if request.agent is not None and request.model is not None:
         raise ValidationError("name an agent or a model, not both: an agent has its own model")
+    if request.within is not None and (request.agent is not None or request.stream):
+        raise ValidationError("`within` is for one model call, and not for an agent or a stream")
     check_request(request)
     check_params(request.params, _KEYWORDS)
     return request
+
+
+def _with_own_fields(request: JobRequest) -> JobRequest:
+    """A schedule and `start_job` take these two among the provider's keywords."""
+    params = request.params.copy()
+    within = check_within(params.pop("within", request.within))
+    if request.agent is None and (output := params.pop("output", None)) is not None:
+        if "response_format" in params:
+            raise ValidationError("give `output` or `response_format`, and not both")
+        params["response_format"] = OutputForm.of(output).response_format
+        request = replace(request, is_checked=True)
+    return replace(request, params=params, within=within)
+
+
+def check_within(within: object) -> float | None:
+    seconds = within.total_seconds() if isinstance(within, timedelta) else within
+    if seconds is None:
+        return None
+    if isinstance(seconds, int | float) and seconds is not True and 0 < seconds <= LONGEST_WITHIN:
+        return float(seconds)
+    raise ValidationError(
+        f"within must be a positive number of seconds, up to 30 days, not {within!r:.60}"
+    )
 
 
 def check_request(request: JobRequest) -> None:

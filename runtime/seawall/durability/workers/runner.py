@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from seawall_machines.failures.errors import StoreError, ValidationError
 from seawall_machines.fallback import model_names
 from seawall_machines.jobs import job as life
-from seawall_machines.jobs.batch import REFUSALS
-from seawall_machines.jobs.job import Job, JobRequest, JobResult, Move
+from seawall_machines.jobs.job import Job, JobResult, Move
+from seawall_machines.jobs.submission import AGENT
 from seawall_machines.records import Usage
 
 from ...agents.agent import Agent
@@ -22,22 +22,20 @@ from ...agents.events import current_listener
 from ...agents.results import AgentResult
 from ...agents.tools.answer import as_json
 from ...core.calls.runtime import Runtime
+from ...core.calls.scope import current_scope
 from ...journal.steps import Turn, current_inbox, recall
-from ...providers.apis import embeddings
-from ...providers.apis.conversation import ChatRequest, Reply
-from ...providers.apis.embeddings.inputs import parts_of
-from ...providers.apis.embeddings.writing import whole
-from ...providers.apis.registry import APIS
+from ...providers.apis.conversation import Reply
 from ...stores.jobs import write_of
 from ...suggestions import suggestion
 from ..workflows.api import Restart, Workflow
 from ..workflows.flow import Flow
 from ..workflows.records import MAX_RESULT, changed
 from ..workflows.run import Run
-from .events.feed import Feed
+from .calls import Calls
 from .held import Held, Route
 from .inbox import JobInbox
 from .queue import JobQueue, stored_form
+from .tiers.dispatch import Tiers
 
 Builder = Callable[[Job], Agent | Awaitable[Agent] | AbstractAsyncContextManager[Agent]]
 AgentSource = Agent | Builder | Workflow  # a builder makes an agent for each job
@@ -47,7 +45,12 @@ _RECONNECT = 0.25
 
 class Runner:
     def __init__(
-        self, runtime: Runtime, agents: Mapping[str, AgentSource], queue: JobQueue
+        self,
+        runtime: Runtime,
+        agents: Mapping[str, AgentSource],
+        queue: JobQueue,
+        concurrency: int,
+        report: Callable[[Job], None],
     ) -> None:
         for name, source in agents.items():
             if not (isinstance(source, Agent | Workflow) or callable(source)):
@@ -55,6 +58,8 @@ class Runner:
                     f"{name!r} must be an agent, or a function that builds one, or a Workflow"
                 )
         self._runtime, self._queue, self._store = runtime, queue, queue.store
+        self.calls = Calls(runtime)
+        self.tiers = Tiers(runtime, queue.store, self.calls, concurrency, report)
         self._agents = dict(agents)
         self._shared = {name: each for name, each in agents.items() if isinstance(each, Agent)}
         self._built: dict[str, Route] = {}  # the route of each builder's last agent
@@ -69,7 +74,10 @@ class Runner:
     def route_of(self, agent: str | None, model: str | None) -> Route:
         """Raises for a job that this worker cannot run. A builder is judged by its last agent."""
         if agent is None:
-            return self._route(model, None)
+            return self._route(model, self.calls.options.get("fallbacks"))
+        if agent == AGENT and model:
+            self._runtime.resolve(model)
+            return ()
         if agent not in self._agents:
             known = suggestion(agent, self._agents, "agents")
             raise ValidationError(f"unknown agent {agent!r}; {known}")
@@ -84,6 +92,10 @@ class Runner:
         if not isinstance(workflow, Workflow):
             if held.job.is_cancelled:
                 return life.cancel(held.job)
+            if held.job.request.agent is None:
+                held.is_starting = False
+                is_tiered = held.job.request.within or held.job.batch
+                return await (self.tiers.answer if is_tiered else self.calls.run)(held)
             inbox = JobInbox(held)
             result = await self._answer(held, inbox)
             return life.release(held.job) if inbox.unheard() else life.succeed(held.job, result)
@@ -106,37 +118,8 @@ class Runner:
         await _despite_outages(partial(self._store.write, [write]))
 
     async def _answer(self, held: Held, inbox: JobInbox) -> JobResult:
-        request = held.job.request
-        options: dict[str, Any] = request.params | {
-            "request_class": request.request_class,
-            "tags": {"job": held.job.id} | request.tags,
-        }
-        if request.tenant:
-            options["tenant"] = request.tenant
-        if request.agent is None:
-            held.is_starting = False
-            if request.api == embeddings.NAME:
-                return await self._embed(held, options)
-            prompt = request.prompt or ChatRequest({}, request.api)
-            if held.feed:
-                reply = await self._stream(held.feed, prompt, model=request.model, **options)
-            else:
-                reply = await self._runtime.generate(prompt, model=request.model, **options)
-            endpoint = self._runtime.config.endpoints.get(reply.endpoint)  # a reload may drop it
-            own = (e.error for e in reply.attempts if e.model == held.route[0] != reply.model)
-            has_choices = request.params.get("n", 1) != 1 or request.params.get("logprobs")
-            return JobResult(
-                reply.text,
-                reply.model,
-                reply.endpoint,
-                held.job.usage,
-                reply.finish_reason,
-                reply.message.get("tool_calls") or [],
-                upstream_model=endpoint.upstream_model if endpoint else "",
-                choices=(has_choices and reply.raw.get("choices")) or [],
-                refusal=next((e.message for e in own if e and e.subtype in REFUSALS), ""),
-                body=_body(reply, request),
-            )
+        request, options = held.job.request, self.calls.keywords(held.job)
+        assert request.agent is not None
         for step in (step for step in held.steps if step.startswith("flow:")):
             raise changed(step, "a step of a workflow", "is an agent")
         if held.job.usage == Usage():  # the first release kept it only in the steps
@@ -160,31 +143,6 @@ class Runner:
             output=as_json(run.output),
         )
 
-    async def _stream(self, feed: Feed, prompt: Any, /, **options: Any) -> Reply:
-        feed.add({"type": "turn_started", "turn": 0})  # an earlier run's text no longer counts
-        async with self._runtime.stream(prompt, **options) as stream:
-            async for delta in stream:
-                if delta.is_restart:
-                    feed.add({"type": "turn_started", "turn": 0})
-                feed.stream("reasoning", delta.reasoning)
-                feed.stream("text", delta.text)
-        return stream.reply
-
-    async def _embed(self, held: Held, options: dict[str, Any]) -> JobResult:
-        held.route = held.route[:1]  # no other model may answer
-        texts, _ = parts_of(held.job.request.params)
-        del options["input"]
-        result = await self._runtime.embed(texts, model=held.job.request.model, **options)
-        return JobResult(
-            "",
-            result.model,
-            result.endpoint,
-            held.job.usage,
-            "stop",
-            upstream_model=result.upstream_model,
-            body=whole(result, "base64").decode(),
-        )
-
     async def _build(self, name: str, held: Held, stack: AsyncExitStack) -> Agent:
         builder: Any = self._agents[name]
         built = builder(held.job)
@@ -203,7 +161,8 @@ class Runner:
         model, fallback = self._runtime.resolve(model), self._runtime.config.fallback
         if fallbacks is not None:
             fallback = fallback.for_call(model, model_names(fallbacks))
-        return tuple(fallback.chain(model))
+        scope = current_scope.get()
+        return tuple(fallback.without(scope.withheld if scope else ()).chain(model))
 
 
 async def _despite_outages(operation: Callable[[], Awaitable[object]]) -> None:
@@ -212,14 +171,6 @@ async def _despite_outages(operation: Callable[[], Awaitable[object]]) -> None:
             await operation()
             return
         await anyio.sleep(_RECONNECT)
-
-
-def _body(reply: Reply, request: JobRequest) -> str:
-    if not request.api:
-        return ""
-    if reply.dialect == request.api:
-        return reply.body.decode(errors="replace")
-    return APIS[request.api].writer(reply.model, request.params).whole(reply).decode()
 
 
 def _outcome(value: object) -> tuple[str, Any]:

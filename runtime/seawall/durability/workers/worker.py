@@ -37,7 +37,7 @@ from .runner import AgentSource, Runner
 logger = logging.getLogger("seawall.workers")
 
 GRACE = 25.0  # to finish in, within the 30 s that Kubernetes allows after SIGTERM
-_POLL = 0.05
+_POLL, _IDLE_POLL = 0.05, 2.0
 _RECONNECT = 0.25
 _LAST_WRITE = 5.0  # how long a worker that is leaving waits for the store
 
@@ -70,7 +70,8 @@ class Worker:
         self._runtime = runtime
         self._queue, self._store = queue, queue.store
         sources, self._schedules = _split(agents or {})
-        self._runner = Runner(runtime, sources, queue)
+        self._runner = Runner(runtime, sources, queue, concurrency, self._report)
+        self.calls, self.tiers = self._runner.calls, self._runner.tiers
         for name, schedule in self._schedules.items():
             check_id(name, "a schedule's name")
             check_id(f"{name}@0000-00-00T00:00:00Z", "a schedule's name with a time")
@@ -91,6 +92,9 @@ class Worker:
         self._unsaved: dict[Held, None] = {}
         self._suspect: Held | None = None  # the job that must run alone
         self._ready: list[str] = []  # the lanes that have jobs due
+        self._is_packing = False
+        self.is_sole = False  # nobody else writes to its store, so it need not look so often
+        self._busy_at = -inf
         self._wake: Wakeup | None = None
         self._leave_at = inf
         self._turned_at = self._renew_at = self._reap_at = self._read_at = self._fed_at = -inf
@@ -124,6 +128,7 @@ class Worker:
     def stop(self, grace: float = GRACE) -> None:
         """Claim no more, and hand back the jobs that are unfinished after `grace` seconds."""
         self._leave_at = min(self._leave_at, anyio.current_time() + grace)
+        self.wake()
 
     def wake(self) -> None:
         """Look at the store now, and not at the next poll."""
@@ -156,6 +161,7 @@ class Worker:
             try:
                 await self._keep_leases()
                 await self._read_mail()
+                lane = await self.tiers.lane_to_pack(self._ready)
                 claimed = await self._exchange(self._claims())
             except StoreError as error:
                 if not self.store_error:
@@ -168,14 +174,27 @@ class Worker:
             if self._leave_at == inf:
                 for doubt in self._prober.due(self._held):
                     tasks.start_soon(self._probe, *doubt)
+                if lane and not self._is_packing:
+                    self._is_packing = True
+                    tasks.start_soon(self._pack, lane)
             if not (claimed or self._unsaved or set(self._ready) - was_ready):
                 await wake.wait()
 
     async def _poll(self) -> None:
         """One timer, as a busy worker would otherwise set and cancel one for every exchange."""
+        self._busy_at = anyio.current_time()
         while True:
-            await anyio.sleep(_POLL)
+            idle = anyio.current_time() - self._busy_at if self.is_sole else 0.0
+            await anyio.sleep(min(max(_POLL, idle / 10), _IDLE_POLL))
             self.wake()
+
+    async def _pack(self, lane: str) -> None:
+        """One batch at a time is gathered and sent, which keeps memory level."""
+        try:
+            if job := await self.tiers.pack(lane, self._lease):
+                await self._work(self._hold(job))
+        finally:
+            self._is_packing = False
 
     async def _keep_leases(self) -> None:
         """Renew this worker's leases, and take back the jobs of workers that have died."""
@@ -255,10 +274,11 @@ class Worker:
     def _hold(self, job: Job) -> Held:
         if stale := self._held.get(job.id):
             self._drop(stale)
-        route = self._claimer.routes[job.request.agent, job.request.model]
+        route = () if job.submission else self._claimer.routes[job.request.agent, job.request.model]
         held = self._held[job.id] = Held(job, route, self._notify, self._store)
-        if job.is_suspect:
-            self._suspect = held
+        if not job.submission:
+            self._busy_at = anyio.current_time()
+            self._suspect = held if job.is_suspect else self._suspect
         return held
 
     def _drop(self, held: Held) -> None:
@@ -270,6 +290,8 @@ class Worker:
             self._prober.forget(held.job.id)
 
     def _report(self, job: Job) -> None:
+        if job.submission:
+            return
         self._runs[job.state] += 1
         if job.state in life.FINISHED:
             self._queue._has_ended(job.id)
@@ -314,6 +336,8 @@ class Worker:
     # One job.
 
     async def _work(self, held: Held) -> None:
+        if held.job.submission:
+            return await self._follow(held)
         config = self._runtime.config
         meter = Meter(held, self._prober, lambda: self._send_limit(held))
         current_scope.set(meter)  # this task has a context of its own
@@ -341,6 +365,14 @@ class Worker:
             if move is None:
                 meter.write_off()
             held.end(move or self._cut_short(held, failure))
+
+    async def _follow(self, held: Held) -> None:
+        move = None
+        try:
+            with held.scope:
+                move = await self.tiers.follow(held)
+        finally:
+            held.end(move or life.defer(held.job))
 
     async def _run_job(self, held: Held) -> Move:
         if held.job.stalled_at:

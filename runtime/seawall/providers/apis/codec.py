@@ -65,6 +65,15 @@ def unfenced(text: str) -> str:
     return re.sub(r"(?i)^ *([a-z][\w+-]*[ \t\r]*\n|json\b)", "", inner).strip()
 
 
+def replaced(value: Any, old: str, new: str) -> Any:
+    """A copy, with `new` for each string in it that is `old`."""
+    if isinstance(value, dict):
+        return {name: replaced(each, old, new) for name, each in value.items()}
+    if isinstance(value, list):
+        return [replaced(each, old, new) for each in value]
+    return new if value == old else value
+
+
 def objects_in(events: bytes) -> list[Json]:
     """The data of events that Seawall itself has framed."""
     data = (event.partition(b"data: ")[2] for event in events.split(b"\n\n"))

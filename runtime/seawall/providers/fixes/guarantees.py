@@ -3,9 +3,8 @@
 import json
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
-from ..apis.codec import UNREADABLE, Json, decode, encode, unfenced
+from ..apis.codec import UNREADABLE, Json, decode, encode, replaced, unfenced
 from ..apis.conversation import Reply, Untranslatable
 from ..apis.formats import subschemas
 from ..draft import CHAT, MESSAGES, RESPONSES, Draft
@@ -175,8 +174,8 @@ def _take_fence_off(reply: Reply) -> str:
     """The caller was promised bare JSON. A stream has no body, and its pieces keep the fence."""
     if reply.body and (bare := unfenced(reply.text)) != reply.text and not _is_json(reply.text):
         body = decode(reply.body)
-        if (edited := _replaced(body, reply.text, bare)) != body:
-            reply.message = _replaced(reply.message, reply.text, bare)
+        if (edited := replaced(body, reply.text, bare)) != body:
+            reply.message = replaced(reply.message, reply.text, bare)
             reply.text, reply.body = bare, json.dumps(edited).encode()
     return reply.text
 
@@ -187,11 +186,3 @@ def _is_json(text: str) -> bool:
     except UNREADABLE:
         return False
     return True
-
-
-def _replaced(value: Any, old: str, new: str) -> Any:
-    if isinstance(value, dict):
-        return {name: _replaced(each, old, new) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_replaced(each, old, new) for each in value]
-    return new if value == old else value

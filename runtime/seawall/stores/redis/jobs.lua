@@ -13,6 +13,7 @@
 --   later          the ids of jobs in a lane that are not yet due, by `at`
 --   lane:LANE      a stream of the ids that are due, which one consumer group deals out
 --   lanes          the lanes whose streams are not empty
+--   sizes          a hash of how many jobs each lane has, due or not
 
 local P, GROUP = 'seawall:jobs:', 'workers'
 local call = redis.call
@@ -174,6 +175,13 @@ local function log(id, run, first, items)
   end
 end
 
+local function resize(lane, change)
+  local size = lane ~= '' and redis.pcall('HINCRBY', P .. 'sizes', lane, change)
+  if type(size) == 'number' and size <= 0 then
+    call('HDEL', P .. 'sizes', lane)
+  end
+end
+
 -- An `old_token` of false takes the job whoever holds it.
 local function write(id, old_token, token, state, delay, lane, body, steps, mail, events)
   local key, at = P .. 'job:' .. id, now + delay
@@ -191,7 +199,9 @@ local function write(id, old_token, token, state, delay, lane, body, steps, mail
     elseif old_lane ~= '' then
       call('ZREM', P .. 'later', id)
     end
+    resize(old_lane, -1)
   end
+  resize(lane, 1)
   if steps == cjson.null then
     call('DEL', P .. 'steps:' .. id)
   else
@@ -398,6 +408,10 @@ function operations.steps(id)
     steps[flat[place]] = flat[place + 1]
   end
   return flat.err and 'null' or cjson.encode(steps)
+end
+
+function operations.sizes()
+  return call('HGETALL', P .. 'sizes')
 end
 
 function operations.counts(states)

@@ -38,6 +38,10 @@ class RedisJobs(JobStore):
     async def counts(self) -> dict[JobState, int]:
         return dict(zip(JobState, await self._run("counts", list(JobState)), strict=True))
 
+    async def lane_sizes(self) -> dict[str, int]:
+        found = iter(await self._run("sizes"))
+        return {lane.decode(errors="replace"): int(n) for lane, n in zip(found, found, strict=True)}
+
     async def send(self, send: Send) -> Sent:
         sent: Sent = (await self._run("send", send)).decode()
         return sent

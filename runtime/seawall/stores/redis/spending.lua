@@ -1,5 +1,5 @@
 -- Spending for a fleet. ARGV is an operation and its arguments as JSON.
---   store          a hash of the name that it took when it was empty, and its corrections so far
+--   store          a hash of the name that it took when it was empty, and its corrections and refunds
 --   days           the set of days that have spending
 --   day:DAY        a hash of sums, by [tenant, model, name of the sum]
 --   total:TENANT   a hash of costs, by day and by month
@@ -82,7 +82,7 @@ local function answer(request, store, corrections)
   end
   return {
     store, corrections, exact(booked), exact(restored), exact(forfeited), exact(held), members,
-    exact(credit),
+    exact(credit), tonumber(redis.call('HGET', PREFIX .. 'store', 'refunds') or 0),
   }
 end
 
@@ -90,7 +90,10 @@ if ARGV[1] == 'exchange' then
   local key, standings = PREFIX .. 'report:' .. given.member, {}
   if #given.rows > 0 and given.number > tonumber(redis.call('GET', key) or 0) then
     redis.call('SET', key, given.number, 'EX', terms.remembered)
-    for _, row in ipairs(given.rows) do add(row) end
+    for _, row in ipairs(given.rows) do
+      add(row)
+      if row.cost < 0 then redis.call('HINCRBY', PREFIX .. 'store', 'refunds', 1) end
+    end
   end
   redis.call('HSETNX', PREFIX .. 'store', 'name', given.member .. ':' .. exact(now))
   local store, corrections = unpack(redis.call('HMGET', PREFIX .. 'store', 'name', 'corrections'))

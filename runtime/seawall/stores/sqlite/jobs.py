@@ -166,6 +166,10 @@ _DRAW = """
         SELECT rowid FROM jobs WHERE lane > '' AND lane = value AND at <= ? ORDER BY at LIMIT 4096
     ) ORDER BY state != 'queued', random() LIMIT ?
 """
+_SIZES = """
+    SELECT CAST(json_group_object(lane || '', size) AS BLOB)
+    FROM (SELECT lane, count(*) AS size FROM jobs WHERE lane > '' GROUP BY lane)
+"""
 # Hops along the index from each lane to the next, however many jobs wait in them.
 _READY = """
     WITH RECURSIVE lanes (name) AS (
@@ -223,6 +227,10 @@ class SqliteJobs(JobStore):
         query = f"SELECT json_group_object(value, ({query})) FROM json_each(?)"
         counts = await self._run(self._ask, query, to_json(list(JobState)))
         return msgspec.json.decode(counts, type=dict[JobState, int])
+
+    async def lane_sizes(self) -> dict[str, int]:
+        sizes = (await self._run(self._ask, _SIZES)).decode(errors="replace")
+        return msgspec.json.decode(sizes, type=dict[str, int])
 
     def jot(self, id: str, token: str, step: str, data: bytes) -> bool:
         """It is synced with the next commit. A trip to the thread would cost ten times as much."""

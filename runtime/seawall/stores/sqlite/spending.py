@@ -48,6 +48,7 @@ _SCHEMA = f"""
         tenant TEXT, member TEXT, forfeit REAL, PRIMARY KEY (tenant, member)
     ) WITHOUT ROWID;
     CREATE TABLE IF NOT EXISTS books (one INTEGER PRIMARY KEY, name TEXT, corrections INTEGER);
+    CREATE TABLE IF NOT EXISTS refunds (one INTEGER PRIMARY KEY, count INTEGER);
     CREATE TABLE IF NOT EXISTS reports (member TEXT PRIMARY KEY, number INTEGER, at REAL);
     PRAGMA application_id = {APPLICATION};
     COMMIT;
@@ -72,6 +73,8 @@ def _adding(table: str, sums: tuple[str, ...], which: str) -> str:
 
 _ADD = _adding("spending", _SUMS, "true")
 _ADD_ESTIMATES = _adding("estimates", ("estimated",), "json_extract(value, '$.estimated') > 0")
+_REFUND = "INSERT INTO refunds VALUES (1, 1) ON CONFLICT (one) DO UPDATE SET count = count + 1"
+_BOOKS = "SELECT name, corrections, ifnull((SELECT count FROM refunds), 0) FROM books"
 _THAT_ROW = "day = :day AND tenant = :tenant AND model = :model"
 _IN_PERIOD = "day BETWEEN :period AND :period || '~'"
 _IS_LIVE = f"abs(:now - at) < {SILENCE}"
@@ -116,7 +119,7 @@ class SqliteSpending:
                 now = time.time()
                 if report.rows and db.execute(_NOTE, (report.member, report.number, now)).rowcount:
                     _add(db, report.rows)
-                books = db.execute("SELECT name, corrections FROM books").fetchone()
+                books = db.execute(_BOOKS).fetchone()
                 return [_answer(db, report, request, books, now) for request in report.requests]
 
         return await self._run(commit)
@@ -190,10 +193,16 @@ def _add(db: sqlite3.Connection, rows: list[Spending]) -> None:
     db.execute(_ADD, listed)
     if any(row.estimated for row in rows):
         db.execute(_ADD_ESTIMATES, listed)
+    if any((row.cost or 0.0) < 0 for row in rows):
+        db.execute(_REFUND)
 
 
 def _answer(
-    db: sqlite3.Connection, report: Report, request: Request, books: tuple[str, int], now: float
+    db: sqlite3.Connection,
+    report: Report,
+    request: Request,
+    books: tuple[str, int, int],
+    now: float,
 ) -> Standing:
     tenant, member, ask = request.tenant, report.member, request.ask
     asked = {"tenant": tenant, "member": member, "period": request.period, "now": now}
@@ -211,7 +220,7 @@ def _answer(
     else:
         for table in ("credit", "forfeits"):
             db.execute(f"DELETE FROM {table} WHERE tenant = ? AND member = ?", (tenant, member))
-    return Standing(*books, booked, restored, forfeited, held, int(members), credit)
+    return Standing(*books[:2], booked, restored, forfeited, held, int(members), credit, books[2])
 
 
 @asynccontextmanager
