@@ -17,7 +17,6 @@ from tests.durability.batch.support import OUTPUT, SOURCE, configure, rows, writ
 
 RELEASED, STORE = Path(__file__).parent / "released/format-2", Path("out.jsonl.seawall/jobs.db")
 NEW, UNFIT = '{"tide":"high"}', ["enum", "failed"]
-swaps = pytest.mark.xfail(strict=True, reason="the upgrade forgets which id had which answer")
 
 
 def go():
@@ -63,7 +62,6 @@ def test_only_the_failed_line_and_the_one_that_breaks_its_schema_are_sent_again(
     assert go() == first and sent(a) == UNFIT
 
 
-@swaps
 @pytest.mark.parametrize(("model", "output"), [("big-2", "out.jsonl"), ("big-1", "shelved.jsonl")])
 def test_lines_that_ask_the_same_keep_their_own_answers(model, output):
     configure(upstream_model=model)
@@ -73,7 +71,6 @@ def test_lines_that_ask_the_same_keep_their_own_answers(model, output):
     assert [now[id] for id in ids] == [before[id] for id in ids]
 
 
-@swaps
 def test_each_id_keeps_its_answer_if_the_lines_are_reordered_at_the_upgrade():
     write(*reversed(released("in.jsonl")))
     go()

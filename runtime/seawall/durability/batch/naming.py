@@ -31,6 +31,9 @@ _RENAME = """
     WHERE id IN (SELECT old FROM renamed);
     UPDATE store.shelf SET id = (SELECT new FROM renamed WHERE old = id)
     WHERE id IN (SELECT old FROM renamed);
+    INSERT OR IGNORE INTO store.owners SELECT new, id FROM lines CROSS JOIN renamed
+    ON old = digest_of(CAST(body AS BLOB), id) || '-1'
+    WHERE id > '' AND EXISTS (SELECT 1 FROM renamed);
     CREATE TABLE store.timing (within REAL, began REAL);
     COMMIT;
 """
@@ -53,8 +56,8 @@ _NOTE_OWNERS = """
 """
 
 
-def digest_of(request: JobRequest) -> str:
-    asked = None, request.prompt or {"api": request.api}, request.model, request.params
+def digest_of(request: JobRequest, id: object = None) -> str:
+    asked = id, request.prompt or {"api": request.api}, request.model, request.params
     return hashlib.blake2b(_sorted_json(asked), digest_size=12).hexdigest()
 
 
@@ -85,9 +88,9 @@ def keep_owners(db: sqlite3.Connection) -> None:
         db.execute(_NOTE_OWNERS)
 
 
-def stored_digest(body: bytes) -> str | None:
+def stored_digest(body: bytes, id: str = "null") -> str | None:
     try:
-        return digest_of(decode_job(body).request)
+        return digest_of(decode_job(body).request, msgspec.json.decode(id))
     except ValueError:  # damaged, so its line is sent again
         return None
 
@@ -98,5 +101,5 @@ def has_table(db: sqlite3.Connection, name: str) -> bool:
 
 def rename_earlier_answers(db: sqlite3.Connection) -> None:
     if not has_table(db, "timing"):
-        db.create_function("digest_of", 1, stored_digest)
+        db.create_function("digest_of", -1, stored_digest)
         db.executescript(_RENAME)

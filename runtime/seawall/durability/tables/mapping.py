@@ -15,8 +15,9 @@ import anyio
 from seawall_machines.failures.errors import AgentError, ValidationError
 
 from ...core.calls.options import pop_options
-from ...core.calls.runtime import Runtime
+from ...core.calls.runtime import Runtime, actors_of
 from ...core.calls.scope import current_recorder
+from ...providers.apis.state import account_of
 from ...providers.output import MAX_ANSWER_ATTEMPTS, OutputForm
 from ...stores.places import state_folder
 from ..batch.batch import open_batch
@@ -61,7 +62,7 @@ class TableMap:
             raise ValidationError(f"resume must be a folder's path, not {resume!r:.60}")
         options: dict[str, Any] = {**pop_options(params)}
         model, request_class = runtime.resolve(options.pop("model")), options.pop("request_class")
-        self._tags = options.pop("tags") or {}
+        self._model, self._tags = model, options.pop("tags") or {}
         self._terms = Terms(
             request_class=request_class or "background",
             concurrency=concurrency,
@@ -91,7 +92,7 @@ class TableMap:
         if not lines.total:
             return rows_of(table, lines, None, self._asking, Tally())
         with disk_errors("keep the answers"), ExitStack() as stack:
-            folder = await anyio.to_thread.run_sync(self._folder, stack)
+            folder = self._folder(stack)
             workbook = Workbook(lines, folder, self._terms, stack)
             await anyio.to_thread.run_sync(workbook.open)
             await anyio.to_thread.run_sync(workbook.submit, runtime.config)
@@ -114,7 +115,10 @@ class TableMap:
         if not self._terms.within:
             return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seawall-")))
         # A provider's batch outlives a kill, so the same call must be able to find it again.
-        digest = hashlib.blake2b(digest_size=12)
+        accounts = sorted(
+            account_of(each.state.config) for each in actors_of(self._runtime, self._model)
+        )
+        digest = hashlib.blake2b(repr((accounts, self._terms.tenant)).encode(), digest_size=12)
         for (each,) in self._lines.db.execute("SELECT digest FROM lines ORDER BY number"):
             digest.update(each.encode())
         return state_folder() / "maps" / digest.hexdigest()

@@ -89,6 +89,12 @@ class Planner:
         """Send no batch from a lane for that long. Its jobs wait, or else go on by calls."""
         self._holds[lane] = waits, anyio.current_time() + seconds
 
+    def settled(self, batch: str, has_run: bool) -> None:
+        """Its deposit is back, which lanes may have been waiting for."""
+        self.open.pop(batch, None)
+        if has_run:
+            self._holds = {name: each for name, each in self._holds.items() if not each[0]}
+
     # What it is asked.
 
     def offers(self, model: str) -> list[tuple[EndpointActor, Offers]]:

@@ -242,11 +242,14 @@ class Tracker:
         failures: int = 0,
     ) -> None:
         await self._rows.give_back(await self._rows.ids() if unheard is None else unheard, failures)
-        with anyio.CancelScope(shield=True):  # the deposit is given back at most once
-            await self._save(self._batch.after("settle"))
-            batch = self._batch
-            settle_deposit(self._runtime, self._tenant, self._model, batch.deposit, usage, billed)
-        self._planner.open.pop(self._name, None)
+        batch = self._batch
+        try:  # first, so that the deposit is given back at most once
+            await self._save(batch.after("settle"))
+        except BaseException:
+            self._batch = batch
+            raise
+        settle_deposit(self._runtime, self._tenant, self._model, batch.deposit, usage, billed)
+        self._planner.settled(self._name, billed > 0)
         if self._offers:
             self._offers.batches.ended(self._name, billed > 0)
 
