@@ -44,6 +44,7 @@ PAGES = {
         """open_runtime Runtime Stream open_runtime_sync BlockingRuntime BlockingStream http_client
         Gateway CallKeywords Prompt ChatRequest Image Reply ToolCall Citation Delta ToolCallDelta
         Join
+        Rows Row RowError
         Embeddings Vector Usage Attempt Endpoint TokenSource Hooks Recovery FailureEvent
         DecisionEvent Event CallEnded StateChanged EndpointStatistics TenantStatistics Spending""",
     ),
@@ -96,10 +97,13 @@ INTERNAL = {
     "BlockingRuntime": "__init__ loop_thread",
     "BlockingStream": "__init__",
     "ChatRequest": "is_marked",
-    "FallbackConfig": "has_set_retries chain reach for_call",
+    "FallbackConfig": "has_set_retries chain reach for_call without",
     "Gateway": "use_secrets access",
     "InvalidAnswerError": "__init__",
-    "Job": "key token is_suspect is_alone wasted failing_since stalled_at calls format",
+    "Job": """key token is_suspect is_alone wasted failing_since stalled_at calls format misfits
+    batch_failures batch_fixes submission""",
+    "JobRequest": "is_checked is_pack",
+    "JobResult": "problem",
     "JobError": "__init__",
     "JobQueue": "__init__ store",
     "Limits": "has_limits",
@@ -107,6 +111,7 @@ INTERNAL = {
     "MaxUsageError": "__init__",
     "MCPServerConfig": "place",
     "Reply": "body",
+    "Rows": "__init__ write",
     "RunContext": "__init__",
     "RunState": "__init__ is_in_memory record resumed key steps",
     "Runtime": "__init__ spawn resolve",
@@ -115,7 +120,7 @@ INTERNAL = {
     "TenantConfig": "is_grant",
     "TestQueue": "store",
     "Usage": "work",
-    "Worker": "wake hand_back route_of interrupts store_error",
+    "Worker": "wake hand_back route_of interrupts store_error calls tiers is_sole",
     "Account": "__init__",
     "Answer": "chunks",
     "Behaviour": "timeline length thinking prefill work slowdown",

@@ -27,6 +27,7 @@ PACKAGES = [ROOT / "machines/seawall_machines", ROOT / "runtime/seawall"]
 LINK = re.compile(r"\]\((?!http)([^)#]*)#?([^)]*)\)")
 EXAMPLES = {
     "durable_agent.py": "Refunding order 7.\nThe first worker has stopped.\nYour refund is .*\n",
+    "label_csv.py": "007 for\n008 against\n009 for\n010 against\n4 of 4 answers came in batch.*\n",
     "rate_limit.py": "The urgent call overtook [1-9].*\n100 background calls were answered.*\n",
     "stream_fallback.py": "claude: The tide turns at six.\n",
     "threads.py": "north used 80 tokens.\nsouth used 40 tokens.\n",

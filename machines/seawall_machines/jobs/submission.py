@@ -22,7 +22,7 @@ LANDING = 30.0  # for a request that was cut off to take effect
 LOST_AFTER = EXPIRY + 3600.0
 LONGEST_POLL = 60.0
 
-_FORGOTTEN = 10 * LONGEST_POLL  # another worker has seen a batch end
+FORGOTTEN = 10 * LONGEST_POLL  # another worker has seen a batch end
 _SHRINK, _GROW, _OF_STATED = 0.7, 1.25, 0.9  # tokens are only estimated
 
 
@@ -117,7 +117,7 @@ class BatchQueue(Availability):
 
     def room(self, within: float, now: float) -> float:
         """The tokens that a new batch may have now."""
-        self._open = {name: each for name, each in self._open.items() if now < each[1] + _FORGOTTEN}
+        self._open = {name: each for name, each in self._open.items() if now < each[1] + FORGOTTEN}
         # Rows that trickle in share a batch, or there would be thousands to poll.
         gap = min(len(self._open) ** 2, within / 100)
         if now < max(self.paused_until, self._packed_at + gap):

@@ -1,7 +1,6 @@
 """`seawall run`: answer every row of a table, or every line of a file of prompts."""
 
 import json
-import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
@@ -39,13 +38,11 @@ from ..durability.tables.results import check_output
 from ..durability.workers.queue import check_within
 from ..durability.workers.worker import GRACE
 from ..providers.output import OutputForm
-from .terminal import Flag, find_config, quiet_log, safe_line, tell
+from .terminal import Flag, find_config, quiet_log, safe_line, seconds_in, tell
 from .worker import stop_on_signals
 
 Writer = Callable[[Workbook, Tally, BinaryIO], None]
 
-_UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
-_SPAN = r"(\d+(?:\.\d+)?) ?([dhms]) ?"
 _TABLES = (".csv", ".tsv", ".parquet")
 
 
@@ -142,7 +139,7 @@ def run(
         request_class=request_class,
         concurrency=concurrency,
         tenant=tenant or (OWN_TENANT if max_cost else None),
-        within=None if within is None else _seconds(within),
+        within=check_within(seconds_in(within)),
         form=form,
         packs=embed,
         options={"fallbacks": []} if no_fallback else {},
@@ -225,12 +222,6 @@ def _parameter(given: str) -> tuple[str, Any]:
         return name, json.loads(value)
     except ValueError:
         return name, value
-
-
-def _seconds(span: str) -> float | None:
-    if not re.fullmatch(f"(?:{_SPAN})+", span.lower()):
-        raise ValidationError(f"--within takes a time such as 12h, 90m or 1d12h, not {span!r:.60}")
-    return check_within(sum(float(n) * _UNITS[u] for n, u in re.findall(_SPAN, span.lower())))
 
 
 def _form(schema: str) -> OutputForm:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,19 @@ from seawall_machines.failures.errors import ValidationError
 from ..showing import LOG_EVERY as LOG_EVERY, safe as safe, safe_line as safe_line, tell as tell
 
 Flag = Annotated[bool, Parameter(negative="")]
+
+_UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+_SPAN = r"(\d+(?:\.\d+)?) ?([dhms]) ?"
+
+
+def seconds_in(within: str | None) -> float | None:
+    if within is None:
+        return None
+    if not re.fullmatch(f"(?:{_SPAN})+", within.lower()):
+        raise ValidationError(
+            f"--within takes a time such as 12h, 90m or 1d12h, not {within!r:.60}"
+        )
+    return sum(float(count) * _UNITS[unit] for count, unit in re.findall(_SPAN, within.lower()))
 
 
 def find_config(given: Path | None, model: str | None = "") -> Path | None:

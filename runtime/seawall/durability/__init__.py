@@ -1,1 +1,1 @@
-"""Work that outlasts its process: workflows, workers and batches."""
+"""Work that outlasts its process: workflows, workers, and bulk work on files and tables."""

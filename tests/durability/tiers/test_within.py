@@ -309,3 +309,13 @@ async def test_a_batch_for_another_upstream_model_is_cancelled(virtual_time, tmp
     async with at(host, upstream_model="new") as runtime:
         rows = await on_time(runtime, resume=tmp_path, within=12 * HOUR)
     assert {row.text for row in rows} == {"new"} and len(host.paid) <= 21 and not host.stored
+
+
+async def test_a_batch_of_a_model_that_has_left_the_config_holds_up_no_run(virtual_time, tmp_path):
+    host = provider(time=HOUR)
+    async with at(host) as runtime:
+        with anyio.move_on_after(60):
+            await on_time(runtime, resume=tmp_path, within=12 * HOUR)
+    async with at(host, model="other") as runtime:
+        rows = await runtime.map(table(2), "{q}", resume=tmp_path)
+    assert [row.model for row in rows] == ["other"] * 2 and anyio.current_time() < 120

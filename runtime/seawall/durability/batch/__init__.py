@@ -1,1 +1,1 @@
-"""`seawall run`: a file's lines become jobs, and their results become the output."""
+"""The engine of `seawall run` and `runtime.map`: lines become jobs, whose answers are kept."""

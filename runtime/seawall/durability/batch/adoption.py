@@ -40,7 +40,7 @@ def held_by(db: sqlite3.Connection, id: str, batch: Submission, setup: Setup) ->
 
 def adopt(
     db: sqlite3.Connection, setup: Setup, timed: Callable[[Job], Job]
-) -> tuple[list[str], int]:
+) -> tuple[dict[str, Job], int]:
     """Give them this run's deadline, and list in `kept` every job that must not be cleared.
 
     Gives the batches' own jobs, and how many of this run's rows they hold.
@@ -64,7 +64,8 @@ def adopt(
                 batch = replace(batch, deadline=lane.deadline, within=lane.within)
             else:  # this run does not wait
                 batch = replace(batch, deadline=0)
-            own = replace(own, submission=batch)
+            request = replace(own.request, request_class=lane.request_class)
+            own = replace(own, request=request, submission=batch)
             db.execute(_UPDATE, ("queued", 0, lane_of(own), body_of(own), id))
             db.executemany("INSERT OR IGNORE INTO kept VALUES (?)", zip([id, *held]))
-    return [*batches], rows
+    return batches, rows

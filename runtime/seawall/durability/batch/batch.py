@@ -7,7 +7,13 @@ from typing import Any
 
 import anyio
 
-from seawall_machines.failures.errors import Attempt, BudgetError, Fault, StoreError
+from seawall_machines.failures.errors import (
+    Attempt,
+    BudgetError,
+    Fault,
+    StoreError,
+    ValidationError,
+)
 from seawall_machines.jobs.batch import grade_of, refuses_all
 from seawall_machines.jobs.job import FINISHED, Job, JobState
 from seawall_machines.money.dollars import dollars
@@ -53,7 +59,11 @@ class Batch:
     ) -> None:
         concurrency = min(terms.concurrency, MOST_OPEN) if terms.packs else terms.concurrency
         self.worker = Worker(runtime, queue, concurrency=concurrency, on_move=self._moved)
-        self.worker.is_sole, self.worker.tiers.unseen = bool(terms.within), {*workbook.batches}
+        self.worker.is_sole = bool(terms.within)
+        for id, job in workbook.batches.items():
+            with suppress(ValidationError):  # its model has left the config
+                self.worker.route_of(job)
+                self.worker.tiers.unseen.add(id)
         calls = self.worker.calls
         calls.options, calls.form, calls.keeps_misfits = terms.options, terms.form, True
         calls.max_answer_attempts = terms.max_answer_attempts
@@ -118,7 +128,7 @@ class Batch:
         parts = [f"{rate:,.1f}/s", f"{usage.total_tokens:,} tokens", f"{self.failed:,} failed"]
         if usage.cost is not None:
             parts.insert(0, dollars(usage.cost))
-        if batches := len(self.worker.tiers.planner.open):
+        if batches := len(self.worker.tiers.planner.awaited):
             parts.append(f"waiting for {batches:,} {'batch' if batches == 1 else 'batches'}")
         parts += (
             f"{name} {each.overload if each.state == 'closed' else f'circuit {each.state}'}"
@@ -135,7 +145,7 @@ class Batch:
                 self._stop_if_shut(route[:1] if job.request.api == embeddings.NAME else route)
                 if self._needs_a_spent_fallback(job, route[0]) and not job.request.is_pack:
                     self._stranded.add(job.id)
-            elif not self.worker.tiers.planner.open:  # or else a batch's deposit may come back
+            elif not self.worker.tiers.planner.awaited:  # or else a batch's deposit may come back
                 self.stop(self.over_budget or job.errors[-1].message)
         self._stop_if_done()
 

@@ -90,7 +90,7 @@ class Workbook:
         self.kept = 0  # the lines that have an answer already
         self.shelved = 0  # those that had one, and are queued again
         self.left = 0  # the rows to answer, where equal texts to embed are one
-        self.batches: list[str] = []  # that an earlier run left at their providers
+        self.batches: dict[str, Job] = {}  # that an earlier run left at their providers
         self._table, self._db, self._terms, self._stack = table, table.db, terms, stack
 
     def open(self) -> None:
@@ -116,7 +116,8 @@ class Workbook:
         db, terms, began = self._db, self._terms, self._began()
 
         def timed(job: Job) -> Job:
-            return replace(job, request=replace(job.request, within=terms.within), submitted=began)
+            request = replace(job.request, within=terms.within, request_class=terms.request_class)
+            return replace(job, request=request, submitted=began)
 
         self._table.name_jobs(terms.packs)
         keep_owners(db)
@@ -131,7 +132,7 @@ class Workbook:
 
         @cache
         def lane(model: str) -> str:
-            return lane_of(timed(Job(request=JobRequest("", model, None, terms.request_class))))
+            return lane_of(timed(Job(request=JobRequest("", model))))
 
         db.create_function("lane_of", 1, lane)
         body = _TIMED if terms.within else "body"

@@ -92,11 +92,9 @@ class Packer:
         if rows:  # only now is their size known
             usual = draft.tokens / rows, draft.output / rows
             self._planner.expect(model, draft.tenant, lane.share, *usual)
-        elif (
-            draft.is_over_budget
-        ):  # with no deposit to come back, calls use the rest, or say why not
-            waits = any(tenant == draft.tenant for tenant, _ in self._planner.open.values())
-            self._planner.hold(name, waits, LONGEST_POLL)
+        elif draft.is_over_budget:
+            # With no deposit to come back, calls use what is left, or say that it is spent.
+            self._planner.hold(name, draft.tenant in self._planner.awaited, LONGEST_POLL)
         if not draft.first or self._planner.tier(name) is not Tier.BATCH:
             await refusals(self._store, (life.defer(job, batch_fixes=None) for job in draft.jobs))
             return None

@@ -1,7 +1,7 @@
 """Which tier each lane's jobs go in now, and all that a worker knows to choose that by."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from math import inf
 
 import anyio
@@ -11,7 +11,7 @@ from seawall_machines.config import EndpointConfig
 from seawall_machines.failures.errors import ValidationError
 from seawall_machines.jobs.duration import Part, seconds_for
 from seawall_machines.jobs.job import Job
-from seawall_machines.jobs.submission import BatchQueue
+from seawall_machines.jobs.submission import FORGOTTEN, BatchQueue
 from seawall_machines.jobs.tiers import Backlog, Pace, Tier, Timing, flex_availability
 from seawall_machines.records import Usage
 
@@ -48,23 +48,27 @@ class _Usual(Struct):
 
 class Planner:
     def __init__(self, runtime: Runtime, store: JobStore, concurrency: int) -> None:
-        self.open: dict[str, tuple[str | None, int]] = {}  # each batch's tenant and rows
+        self._open: dict[str, tuple[str | None, float]] = {}  # by batch: its tenant, and when seen
         self._runtime, self._store, self._concurrency = runtime, store, concurrency
         self._offers: dict[str, Offers] = {}
         self._sizes: dict[str, int] = {}
-        self._counted_at = -inf
+        self._counted_at, self._counting = -inf, anyio.Lock()
         self._backlogs: dict[tuple[str, int, int], Backlog] = {}
         self._usual = defaultdict[tuple[str, int], _Usual](_Usual)
         self._paces = defaultdict[str, Pace](Pace)
         self._holds: dict[str, tuple[bool, float]] = {}  # by lane: whether it waits, and until when
 
-    async def count(self, lanes: Iterable[str] = ()) -> None:
+    async def count(self, lanes: Collection[str] = ()) -> None:
         """Read the lanes' sizes, if those are stale or lack one of these."""
-        now, lanes = anyio.current_time(), [*lanes]
-        if now >= self._counted_at + _FRESH or any(name not in self._sizes for name in lanes):
-            self._sizes = dict.fromkeys(lanes, 1) | await self._store.lane_sizes()
-            self._counted_at, self._backlogs = now, {}
-            self._holds = {name: each for name, each in self._holds.items() if now < each[1]}
+        now, then = anyio.current_time(), self._counted_at
+        if now < then + _FRESH and all(name in self._sizes for name in lanes):
+            return
+        async with self._counting:
+            if self._counted_at == then:  # or else another task has just done so
+                self._sizes = dict.fromkeys(lanes, 1) | await self._store.lane_sizes()
+                self._counted_at, self._backlogs = now, {}
+        self._holds = {name: each for name, each in self._holds.items() if now < each[1]}
+        self._open = {name: each for name, each in self._open.items() if now < each[1] + FORGOTTEN}
 
     # What it is told.
 
@@ -89,13 +93,21 @@ class Planner:
         """Send no batch from a lane for that long. Its jobs wait, or else go on by calls."""
         self._holds[lane] = waits, anyio.current_time() + seconds
 
-    def settled(self, batch: str, has_run: bool) -> None:
-        """Its deposit is back, which lanes may have been waiting for."""
-        self.open.pop(batch, None)
+    def awaits(self, batch: str, tenant: str | None) -> None:
+        self._open[batch] = tenant, anyio.current_time()
+
+    def left(self, batch: str, has_run: bool = False) -> None:
+        """No row waits for it now. If it has run, its deposit is back for lanes to use."""
+        self._open.pop(batch, None)
         if has_run:
             self._holds = {name: each for name, each in self._holds.items() if not each[0]}
 
     # What it is asked.
+
+    @property
+    def awaited(self) -> list[str | None]:
+        """The tenant of each batch that rows wait for."""
+        return [tenant for tenant, _ in self._open.values()]
 
     def offers(self, model: str) -> list[tuple[EndpointActor, Offers]]:
         found = []

@@ -76,7 +76,8 @@ class Tracker:
     async def run(self, draft: Draft | None) -> Move:
         batch = self._batch
         if batch.phase is not Phase.SETTLED:
-            self._planner.open[self._name] = self._tenant, batch.rows * (not batch.has_let_go)
+            if not batch.has_let_go:
+                self._planner.awaits(self._name, self._tenant)
             usual = batch.tokens / batch.rows, batch.output / batch.rows
             self._planner.expect(self._model, self._tenant, batch.share, *usual)
             if self._offers:
@@ -98,7 +99,7 @@ class Tracker:
                 logger.warning("the batch %r has not ended, so calls answer its rows", self._name)
                 await self._rows.give_back(await self._rows.ids())
                 self._batch = replace(self._batch, has_let_go=True)
-                self._planner.open[self._name] = self._tenant, 0
+                self._planner.left(self._name)
         wait = Wait("sleep", until=now + self._batch.next_poll(timing, age, now))
         return life.suspend(self._held.job, [wait], now)
 
@@ -145,7 +146,8 @@ class Tracker:
         try:
             deposit = await take_deposit(self._runtime, self._tenant, self._model, usd)
         except AgentError as error:
-            waits = error.retryable or isinstance(error, StoreError) or len(self._planner.open) > 1
+            has_others = self._planner.awaited.count(self._tenant) > 1
+            waits = error.retryable or isinstance(error, StoreError) or has_others
             self._planner.hold(lane, waits, LONGEST_POLL)
             return await self._settle()
         await self._save(replace(self._batch, deposit=deposit, rows=len(lines)))
@@ -249,7 +251,7 @@ class Tracker:
             self._batch = batch
             raise
         settle_deposit(self._runtime, self._tenant, self._model, batch.deposit, usage, billed)
-        self._planner.settled(self._name, billed > 0)
+        self._planner.left(self._name, billed > 0)
         if self._offers:
             self._offers.batches.ended(self._name, billed > 0)
 
