@@ -20,7 +20,7 @@ from ..durability.workflows.steps import JobStep
 from ..stores import open_store
 from ..stores.jobs import is_damaged
 from ..stores.places import DEFAULT_STORE
-from .terminal import Flag, safe, safe_line
+from .terminal import Flag, safe, safe_line, seconds_in
 
 jobs = App(name="jobs", help="Look at and manage the job queue.")
 
@@ -97,12 +97,17 @@ async def submit(
     tenant: str | None = None,
     delay: float = 0.0,
     stream: Flag = False,
+    within: str | None = None,
     options: Options = _DEFAULTS,
 ) -> None:
-    """Store a job and print its id. With --stream, `watch` shows its text as it comes."""
+    """Store a job and print its id. With --stream, `watch` shows its text as it comes.
+
+    With --within, such as 12h, a model call goes by the cheapest tier that will be in time.
+    """
+    when: dict[str, Any] = {"delay": delay, "within": seconds_in(within)}
     async with options.open() as queue:
         id = await queue.submit(
-            prompt, id=id, model=model, agent=agent, tenant=tenant, delay=delay, stream=stream
+            prompt, id=id, model=model, agent=agent, tenant=tenant, stream=stream, **when
         )
     options.print({"id": id}, id)
 

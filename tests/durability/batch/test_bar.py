@@ -157,3 +157,16 @@ def test_a_notebook_has_one_output_that_any_thread_updates(run_cell):
     shown = contents[-1]["data"]
     assert shown["text/plain"] == f"3/4 rows, {SPELLED}"
     assert 'value="3" max="4"' in shown["text/html"] and "&lt;b&gt;[red]" in shown["text/html"]
+
+
+@pytest.mark.slow
+def test_a_map_in_a_notebook_shows_its_cost_in_its_own_cell(run_cell):
+    run_cell(
+        "import seawall, seawall.lab as lab\n"
+        "endpoint = {'base_url': 'http://m/v1', 'price': {'input': 1000, 'output': 1000}}\n"
+        "transport = lab.SimulatedTransport({'m': lab.Provider()})\n"
+        "runtime = seawall.open_runtime_sync({'endpoints': {'m': endpoint}}, transport=transport)"
+    )
+    cell, outputs = run_cell("rows = runtime.map([{'q': 'one'}, {'q': 'two'}], '{q}')")
+    assert {parent for _, parent, _ in outputs} == {cell}
+    assert outputs[-1][2]["data"]["text/plain"].startswith("2/2 rows, $0.0")

@@ -11,6 +11,7 @@ import pytest
 import seawall
 from seawall import JobRequest, ValidationError, open_queue
 from seawall.lab import Answer, Batches
+from tests.cli.commands import seawall as command
 from tests.durability.tiers.support import HOUR, MAKERS, ROW, at, paid, provider, tiers
 from tests.durability.workers.support import reaches, until, working
 
@@ -171,3 +172,9 @@ async def test_a_deadline_that_means_nothing_is_refused(options):
     async with open_queue(":memory:") as queue:
         with pytest.raises(ValidationError, match="within"):
             await queue.submit("Hi", **options)
+
+
+async def test_the_command_gives_a_job_its_deadline(tmp_path):
+    async with open_queue(tmp_path / "seawall.db") as queue:
+        assert command(tmp_path, "jobs", "submit", "Hi", "--id", "a", "--within", "1h30m")[0] == 0
+        assert (await queue.get("a")).request.within == 1.5 * HOUR

@@ -221,7 +221,7 @@ class Workbook:
         except ValueError:  # damaged, so its line is sent again
             return None
         # A type's own validators are no part of its schema, and may have changed.
-        is_stale = self._terms.form or not job.request.is_checked
+        is_stale = (self._terms.form and self._terms.form.is_type) or not job.request.is_checked
         return job if setup.accepts(self._checked(job) if is_stale else job) else None
 
     def _sort_answers(self, setup: Setup) -> None:

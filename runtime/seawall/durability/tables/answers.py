@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from seawall_machines.config import Config
 from seawall_machines.failures.errors import ValidationError
-from seawall_machines.jobs.batch import SETTINGS, settings_of
+from seawall_machines.jobs.batch import MISFIT, SETTINGS, Status, settings_of
 from seawall_machines.jobs.job import JobRequest
 from seawall_machines.records import Usage
 
@@ -91,6 +91,7 @@ class _Stored(Struct, array_like=True, gc=False):
     error: RowError | None
     usage: Usage
     model: str
+    data: bytes  # a typed answer's JSON
 
 
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(_Stored).decode
@@ -125,8 +126,13 @@ class _Answers(Sequence[Row]):
         row = Row(
             stored.status, stored.text, None, vector, stored.error, stored.usage, stored.model
         )
-        if stored.error or not self._form or isinstance(read := self._form.read(stored.text), str):
+        if stored.error or not self._form or stored.data == b"null":  # as if it calls a tool
             return row
+        if not self._form.is_type:
+            return replace(row, output=(data := msgspec.json.decode(stored.data)), data=data)
+        read = self._form.read(stored.text)
+        if isinstance(read, str):  # a validator has changed its mind
+            return replace(row, status=Status.FAILED, error=RowError(MISFIT, read))
         return replace(row, output=read.value, data=read.data)
 
 
@@ -142,7 +148,8 @@ def rows_of(
             text, vectors, model = None, "", result.model if result else ""
             if result:
                 text, vectors = (None, result.body) if job.request.api else (result.text, "")
-            yield (_encode(_Stored(grade.status, text, vectors, error, job.usage, model)),)
+            data = msgspec.json.encode(result and result.output)
+            yield (_encode(_Stored(grade.status, text, vectors, error, job.usage, model, data)),)
 
     with lines.db:
         lines.db.execute("BEGIN")

@@ -51,6 +51,11 @@ class OutputForm:
         self.schema = schema  # of the answer's JSON, unwrapped
         self._check, self._is_wrapped, self._name = check, is_wrapped, name
 
+    @property
+    def is_type(self) -> bool:
+        """Whether its values are more than their JSON, and its checks more than its schema."""
+        return bool(self._name)
+
     @staticmethod
     def of(output: Any) -> "OutputForm":
         """For a type, or a JSON Schema as a mapping. Raises `ValidationError` for all else."""
@@ -75,7 +80,7 @@ class OutputForm:
     def response_format(self) -> Json:
         """What a chat completions request says to ask for it."""
         schema = wrapped(self.schema) if self._is_wrapped else self.schema
-        strict = strict_form(schema, has_defaults=bool(self._name))
+        strict = strict_form(schema, has_defaults=self.is_type)
         name = legal_name(self._name) if self._name and not self._is_wrapped else FIELD
         shape = {"name": name, "schema": strict or schema, "strict": bool(strict)}
         return {"type": "json_schema", "json_schema": shape}
