@@ -311,9 +311,10 @@ def give_up(job: Job, failure: JobFailure) -> Move:
     return _move(_noted(job, failure), "die", attempts=job.attempts + 1)
 
 
-def join_batch(job: Job, batch: str, now: float, wait: float = LOST_AFTER) -> Move:
+def join_batch(job: Job, batch: str, wait: float = LOST_AFTER) -> Move:
     """It comes due by itself only in case the batch's own job is lost."""
-    return suspend(replace(job, batch=batch), [Wait("batch", batch, now + wait)], now)
+    waits = (Wait("batch", batch, job.deadline if job.request.within else None),)
+    return _move(progress(job), "suspend", wait, batch=batch, waiting_for=waits)
 
 
 def leave_batch(job: Job) -> Job:

@@ -10,6 +10,7 @@ from math import inf
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ..failures.errors import AgentError
 from ..table import Lookup, Moves
 from .tiers import CANCELLING, EXPIRY, Availability, Timing
 
@@ -20,6 +21,8 @@ MOST_TEXTS = 50_000  # to embed, which is OpenAI's limit
 MOST_FAILURES = 2  # of one row in batches, after which it gets a call of its own
 LANDING = 30.0  # for a request that was cut off to take effect
 LOST_AFTER = EXPIRY + 3600.0
+GONE_AFTER = 3600.0  # of being told so; one 404 may be a proxy's
+KEPT = 30 * 86_400.0  # the longest that a provider keeps a batch's results
 LONGEST_POLL = 60.0
 
 FORGOTTEN = 10 * LONGEST_POLL  # another worker has seen a batch end
@@ -67,7 +70,7 @@ class Submission(Struct, frozen=True, kw_only=True, omit_defaults=True):
     dialect: str  # of its rows
     rows: int
     tokens: int
-    output: int  # a guess
+    output: int  # the most, or a guess where there is no limit
     ahead: int = 0  # the tokens that were queued before it
     # These three are its rows' lane's.
     share: int
@@ -78,9 +81,12 @@ class Submission(Struct, frozen=True, kw_only=True, omit_defaults=True):
     receipt: Receipt = Receipt()
     id: str = ""
     doubted_at: float = 0.0  # when its creation was first found to be in doubt
+    has_failed: bool = False  # that was by the provider's fault, and not by a kill
     lookalikes: tuple[str, ...] | None = None  # the batches that it may yet turn out to be
     wanted: str = ""  # the first of its jobs that still waited, when it last looked
     recalled_at: float = 0.0  # when it was first due to be cancelled
+    trouble: str = ""  # why it could not be followed, the last time
+    troubled_at: float = 0.0  # since when that has been so
     has_let_go: bool = False  # of its rows, though the batch had not ended
 
     def after(self, event: str, **changes: object) -> "Submission":
@@ -93,7 +99,17 @@ class Submission(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """
         if self.has_let_go or not self.recalled_at or now < self.recalled_at + CANCELLING:
             return False
-        return age > LOST_AFTER or (timing.spare <= 0 < timing.left and not self.lookalikes)
+        is_kills_doubt = bool(self.lookalikes) and not self.has_failed
+        return age > LOST_AFTER or (timing.spare <= 0 < timing.left and not is_kills_doubt)
+
+    def troubled(self, trouble: str, now: float) -> "Submission":
+        since = self.troubled_at if trouble == self.trouble else now
+        return replace(self, trouble=trouble, troubled_at=since if trouble else 0.0)
+
+    def is_gone(self, error: AgentError, age: float, now: float) -> bool:
+        """Whether to stop asking for its results. A 200 here is a reply that was not whole."""
+        has_lasted = self.trouble == error.summary and now >= self.troubled_at + GONE_AFTER
+        return age > KEPT or (error.status in (200, 404) and has_lasted)
 
     def next_poll(self, timing: Timing, age: float, now: float) -> float:
         """Often at first, as a small batch may take only a minute."""

@@ -18,9 +18,9 @@ EXPIRY = 86_400.0  # of a batch, at OpenAI and at Anthropic
 LONGEST_WITHIN = 30 * 86_400.0
 
 _LAST_CALL = 300.0  # for the last ordinary call and its retries
-_MARGIN = 2.0  # on a time that was measured or guessed
+_MARGIN = 2.0  # on a time that was measured
 _FIRM_MARGIN = 1.25  # on one that follows from a limit
-_SLOWEST = 4.0  # seconds a row, at a provider whose pace has not been seen
+_SLOWEST = 60.0  # seconds a row, at a provider whose pace has not been seen
 _LATE = 3600.0  # Work that ordinary calls would finish this soon gets them, even if it is late.
 _WORTH_A_BATCH = 1 / 8  # of the time allowed; with less, a batch would only be cancelled
 _WINDOW = 300.0  # A shorter one would take a rate limit's burst for a pace.
@@ -38,8 +38,9 @@ class Backlog(Struct, frozen=True):
 
     rows: int
     least: float = 0.0  # seconds, by the limits on requests and tokens
-    likely: float = 0.0  # by the calls that may be open at once, and a guess at their length
+    most: float = 0.0  # the same, if answers that have not been seen are as long as they may be
     pace: float = 0.0  # the most rows a second that have been answered; 0 if not known
+    has_left: bool = False  # some of it has had to leave a batch
 
 
 class Timing(Struct, frozen=True):
@@ -52,16 +53,20 @@ class Timing(Struct, frozen=True):
 
     @property
     def spare(self) -> float:
-        """The time until ordinary calls must begin. Only a limit takes over half of `within`."""
-        backlog = self.backlog
-        unseen = min(self.within / 2, max(backlog.rows * _SLOWEST, _MARGIN * backlog.likely))
+        """The time until ordinary calls must begin. A guess never takes all of `within`."""
+        backlog, within = self.backlog, self.within
+        unseen = max(
+            min(within / 2, backlog.rows * _SLOWEST),
+            min(within * 3 / 4, _FIRM_MARGIN * backlog.most),
+        )
         seen = _MARGIN * backlog.rows / backlog.pace if backlog.pace else inf
         return self.left - _LAST_CALL - max(_FIRM_MARGIN * backlog.least, min(unseen, seen))
 
     @property
     def batch_time(self) -> float:
         """The time until a batch must be cancelled. It stays if it is the only hope."""
-        if self.backlog.least > max(self.left, _LATE):
+        has_hope = not self.backlog.has_left and self.within - self.left < max(self.within, EXPIRY)
+        if has_hope and self.backlog.least > max(self.left, _LATE):
             return inf
         return self.spare - CANCELLING - 2 * FLEX_CALL * self.has_flex
 

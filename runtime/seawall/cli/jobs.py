@@ -225,6 +225,8 @@ async def _each(
     for id in (id for id in moved if not moved[id]):
         job = await queue.get(id)
         why = job.errors[-1].message if is_damaged(job) else f"it is {job.state}"
+        if job.submission:
+            why = "it follows a provider's batch, which is cancelled once all its jobs are"
         raise ValidationError(f"the job {id!r} was not {verb}: {why}")
 
 

@@ -21,7 +21,7 @@ from ..core.calls.runtime import Runtime, open_runtime
 from ..core.config.loading import load_config
 from ..core.config.options import check_tenant
 from ..durability.batch.batch import Batch, open_batch
-from ..durability.batch.ceiling import OWN_TENANT, limit_cost
+from ..durability.batch.ceiling import OWN_TENANT, check_prices, limit_cost
 from ..durability.batch.estimate import Estimate
 from ..durability.batch.formats import WRITERS, Format
 from ..durability.batch.lines import Reader
@@ -35,7 +35,6 @@ from ..durability.batch.workbook import Workbook
 from ..durability.tables.answers import Asking, rows_of
 from ..durability.tables.reading import Table
 from ..durability.tables.results import check_output
-from ..durability.workers.queue import check_within
 from ..durability.workers.worker import GRACE
 from ..providers.output import OutputForm
 from .terminal import Flag, find_config, quiet_log, safe_line, seconds_in, tell
@@ -139,7 +138,7 @@ def run(
         request_class=request_class,
         concurrency=concurrency,
         tenant=tenant or (OWN_TENANT if max_cost else None),
-        within=check_within(seconds_in(within)),
+        within=seconds_in(within),
         form=form,
         packs=embed,
         options={"fallbacks": []} if no_fallback else {},
@@ -162,24 +161,27 @@ def run(
                 workbook.find_paid(runtime.config)
             estimate = Estimate(runtime.config, terms, lines.unpaid(terms.packs))
             return _foretell(estimate, lines.total, terms)
-        if terms.tenant and max_cost:
-            await limit_cost(runtime, terms.tenant, max_cost)
+        if max_cost:
+            check_prices(runtime.config)
         workbook.open()
         target.check(workbook.outputs())
         workbook.submit(runtime.config)
+        if terms.tenant and max_cost:
+            await limit_cost(runtime, terms.tenant, max_cost, workbook.batches.values())
         if workbook.shelved:
             tell(
                 f"note: sending {_lines(workbook.shelved)} again, as the earlier answer "
                 "is unusable, or came from another model or other settings"
             )
         async with open_batch(runtime, workbook, terms) as batch:
+            batch.worker.tiers.planner.on_note = lambda text: tell(f"note: {safe_line(text)}")
             if max_cost:
                 whose = " or its tenant's budget" if has_budget else ""
                 batch.over_budget = f"another line would pass --max-cost{whose}"
             await _work(batch, "lines" if prompt is None else "rows")
         if unfinished := workbook.finish(not batch.cause):
             tell(
-                f"note: {unfinished:,} of the batches are still at their provider; "
+                f"note: batches that are still at their provider: {unfinished:,}; "
                 "the same command collects them, and deletes their files"
             )
         # An output with no answers is written only to replace an earlier input's.
@@ -232,7 +234,10 @@ def _form(schema: str) -> OutputForm:
         raise ValidationError(f"{name}: cannot read a JSON Schema: {error}") from None
     if not isinstance(read, dict):
         raise ValidationError(f'{name}: a JSON Schema is an object, such as {{"type": "string"}}')
-    return OutputForm.of(read)
+    try:
+        return OutputForm.of(read)
+    except ValidationError as error:
+        raise ValidationError(f"{name}: {error}") from None
 
 
 def _read_lines(

@@ -11,6 +11,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from seawall_machines.failures.errors import ValidationError
+from seawall_machines.jobs.tiers import LONGEST_WITHIN
 
 from ..showing import LOG_EVERY as LOG_EVERY, safe as safe, safe_line as safe_line, tell as tell
 
@@ -27,7 +28,10 @@ def seconds_in(within: str | None) -> float | None:
         raise ValidationError(
             f"--within takes a time such as 12h, 90m or 1d12h, not {within!r:.60}"
         )
-    return sum(float(count) * _UNITS[unit] for count, unit in re.findall(_SPAN, within.lower()))
+    seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_SPAN, within.lower()))
+    if not 0 < seconds <= LONGEST_WITHIN:
+        raise ValidationError(f"--within must be positive, and at most 30d, not {within!r:.60}")
+    return seconds
 
 
 def find_config(given: Path | None, model: str | None = "") -> Path | None:

@@ -6,6 +6,7 @@ kill at any point then leaves the budget charged too much, and never too little.
 """
 
 import time
+from contextlib import suppress
 from math import inf
 
 from seawall_machines.failures.errors import StoreError
@@ -88,3 +89,8 @@ def settle_deposit(
     if budget := runtime._supervisor.tenants.budgets.get(tenant or ""):
         budget.adjust(change, day_of(at))
     books.hurry()
+
+
+async def flush_books(runtime: Runtime) -> None:
+    with suppress(StoreError):  # they are kept in memory until the store is back
+        await runtime._bookkeeper.flush()

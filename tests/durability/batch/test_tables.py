@@ -10,7 +10,8 @@ import pytest
 
 from seawall import AgentError, Usage, ValidationError
 from seawall.cli.run import run
-from seawall.lab import Answer, Batches
+from seawall.durability.workers.tiers import tracking
+from seawall.lab import Answer, Batches, Fail
 from tests.cli.commands import seawall
 from tests.durability.batch.support import OUTPUT, SOURCE, configure, go, rows, write
 
@@ -135,3 +136,31 @@ def test_a_file_of_prompts_takes_a_schema_and_a_system_prompt_for_every_line(a):
     write("one")
     run(SOURCE, output=OUTPUT, model="a", schema=json.dumps(SCHEMA), system="Be brief.")
     assert rows()[0]["output"] == {"label": "bad"} and a.requests[0].prompt == "Be brief.one"
+
+
+def test_prompts_that_stay_at_the_provider_are_not_passed_over_in_silence(a, capsys):
+    a.batches = Batches(time=0, validation=0)
+    a.on_batch_request = lambda method, *_: Fail(403) if method == "DELETE" else None
+    TABLE.write_text("review\nx\n")
+    label(within="12h")
+    assert "note: the provider still has the prompts" in capsys.readouterr().err
+
+
+def test_the_deposit_of_an_earlier_run_does_not_raise_max_cost(a, capsys, monkeypatch):
+    path, price = Path("seawall.toml"), "price = { input = 0, output = 10 }\nbase_url"
+    budget = '\n[tenants.t]\nbudget = { usd = 100, per = "month" }\n'
+    path.write_text(path.read_text().replace("base_url", price) + budget)
+    monkeypatch.setattr(tracking, "_PASSING", 0)
+    a.default, a.batches = Answer("Hi", usage=Usage(1, 100)), Batches(time=0, validation=0)
+    a.on_batch_request = lambda method, *_: Fail(401) if method == "GET" else None
+    TABLE.write_text("review\n" + "".join(f"text {n}\n" for n in range(10)))
+    options = {"tenant": "t", "max_tokens": 1000}
+    with pytest.raises(AgentError, match="cannot be followed"):
+        label(within="12h", **options)
+    label(dry_run=True, **options)
+    assert "a: 10 lines" in capsys.readouterr().out  # with no deadline, it may cancel them
+    a.on_batch_request = None
+    TABLE.write_text("review\n" + "".join(f"text {n}\n" for n in range(90)))
+    with pytest.raises(AgentError, match="--max-cost"):
+        label(within="12h", max_cost=0.018, **options)
+    assert sum(0.001 / (1 + (tier == "batch")) for tier, _ in a._paid) <= 0.018

@@ -122,19 +122,30 @@ async def test_anothers_batch_of_the_same_size_is_left_alone(virtual_time):
     assert (row.text, paid(host), host.stored) == ("row 0", {"theirs": 1, "row 0": 1}, {*theirs})
 
 
-async def test_rows_wait_past_their_deadline_for_a_batch_that_may_be_theirs(virtual_time):
-    host, faults = provider(time=inf), [Reset()]
-    host.on_batch_request = lambda method, _, when: (
-        faults.pop() if faults and (method, when) == ("POST", "after") else None
-    )
+@pytest.mark.parametrize("is_killed", [True, False])
+async def test_a_stalled_batch_that_may_be_ours_is_waited_for_only_after_a_kill(
+    virtual_time, is_killed
+):
+    host, scope = provider(time=inf), anyio.CancelScope()
+
+    def lose(method, path, when):
+        if (method, when) == ("POST", "after"):
+            host.on_batch_request = None
+            return (scope.cancel() or Hang()) if is_killed else Reset()
+
+    async def recover():
+        await anyio.sleep(2.5 * HOUR)
+        host.batches = Batches(time=60)
+
+    host.on_batch_request = lose
     async with at(host, "anthropic") as runtime, anyio.create_task_group() as tasks:
-
-        async def recover():
-            await anyio.sleep(2.5 * HOUR)
-            host.batches = Batches(time=60)
-
         tasks.start_soon(recover)
-        check_once(host, await runtime.map(table(3), "{q}", within=2 * HOUR), 3)
+        with scope:
+            await runtime.map(table(3), "{q}", within=2 * HOUR)
+        if is_killed:
+            check_once(host, await runtime.map(table(3), "{q}", within=2 * HOUR), 3)
+        assert (anyio.current_time() > 2 * HOUR) == is_killed
+        assert tiers(host) == {"batch" if is_killed else "standard": 3}
 
 
 @MAKERS

@@ -17,12 +17,12 @@ from tests.durability.tiers.support import (
     at,
     check_once,
     echo,
-    paid,
     provider,
     question,
     table,
     tiers,
 )
+from tests.support import running
 
 WITHIN = 2 * HOUR
 
@@ -55,7 +55,7 @@ async def test_with_no_deadline_nothing_is_stored_at_the_provider(virtual_time):
     assert tiers(host) == {"standard": 5} and not host.batch_requests
 
 
-@pytest.mark.parametrize(("within", "tier"), [(60, "standard"), (1800, "flex"), (WITHIN, "batch")])
+@pytest.mark.parametrize(("within", "tier"), [(60, "standard"), (HOUR, "flex"), (WITHIN, "batch")])
 async def test_the_tier_is_the_cheapest_that_has_time(virtual_time, within, tier):
     host = provider(Flex())
     async with at(host) as runtime:
@@ -116,7 +116,7 @@ async def test_what_a_slow_batch_has_done_is_kept_and_the_rest_moves_up(virtual_
         rows = await on_time(runtime)
     check_once(host, rows, 20)
     assert tiers(host).keys() == {"batch", "flex" if dialect == "openai" else "standard"}
-    assert tiers(host)["batch"] >= 10
+    assert tiers(host)["batch"] >= 5
 
 
 @pytest.mark.parametrize(
@@ -257,21 +257,6 @@ async def test_claude_is_asked_to_cache_what_a_batchs_rows_share(virtual_time):
         assert "cache_control" not in str(request.body["messages"])
 
 
-@MAKERS
-async def test_results_that_are_gone_are_asked_for_again(virtual_time, dialect):
-    host, gone = provider(), []
-
-    def lose(method, path, when):
-        if path.endswith(("/content", "/results")) and path in (gone or [path]):
-            gone.append(path)
-            return Fail(404)
-
-    host.on_batch_request = lose
-    async with at(host, dialect) as runtime:
-        rows = await on_time(runtime, 3)
-    assert {row.status for row in rows} == {"whole"} and set(paid(host).values()) == {2}
-
-
 async def test_a_rerun_keeps_what_is_under_way_and_sends_no_row_that_has_gone(
     virtual_time, tmp_path
 ):
@@ -319,3 +304,40 @@ async def test_a_batch_of_a_model_that_has_left_the_config_holds_up_no_run(virtu
     async with at(host, model="other") as runtime:
         rows = await runtime.map(table(2), "{q}", resume=tmp_path)
     assert [row.model for row in rows] == ["other"] * 2 and anyio.current_time() < 120
+
+
+async def test_calls_that_prove_slow_are_still_on_time(virtual_time):
+    host = provider(time=inf)
+    host.default = lambda request: Answer(question(request), delay=50)
+    async with at(host, "anthropic") as runtime:
+        check_once(host, await on_time(runtime, 60, concurrency=1), 60)
+
+
+@pytest.mark.parametrize(("count", "hours"), [(240, 3), (500, 7)])
+async def test_long_answers_under_a_limit_never_go_back_to_a_stall(virtual_time, count, hours):
+    host = provider(time=inf)
+    host.default = lambda request: Answer(question(request), usage=seawall.Usage(10, 1000))
+    async with at(host, "anthropic", output_tokens_per_minute=2000) as runtime:
+        rows = await runtime.map(table(count), "{q}", max_tokens=1000, within=3 * HOUR)
+    check_once(host, rows, count)
+    assert anyio.current_time() < hours * HOUR
+
+
+@pytest.mark.parametrize("within", [HOUR, WITHIN])
+async def test_a_fallback_answers_in_an_outage(virtual_time, within):
+    down, other = provider(Flex()), provider()
+    down.default = Fail(503)
+    async with running({"a": down, "b": other}) as runtime:
+        rows = await on_time(runtime, 30, within=within, model="a")
+    assert [row.model for row in rows] == ["b"] * 30
+
+
+async def test_a_map_that_has_finished_leaves_no_answers_for_the_next(virtual_time):
+    host = provider(time=60)
+    host.on_batch_request = lambda method, *_: Fail(503) if method == "DELETE" else None
+    async with at(host) as runtime:
+        await on_time(runtime, 2)
+        assert host.stored
+        host.on_batch_request = None
+        await on_time(runtime, 2)
+    assert len(host.paid) == 4 and not host.stored

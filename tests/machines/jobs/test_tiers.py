@@ -24,8 +24,8 @@ def timing(left, backlog, has_flex=False):
 @given(
     st.integers(1, 10**6), st.floats(0, HOUR), st.floats(0, 1e6), st.floats(0, 1e3), st.booleans()
 )
-def test_work_only_moves_up_as_time_passes_and_leaves_calls_time(rows, least, likely, pace, flex):
-    backlog = Backlog(rows, least, likely, pace)
+def test_work_only_moves_up_as_time_passes_and_leaves_calls_time(rows, least, most, pace, flex):
+    backlog = Backlog(rows, least, most, pace)
     tiers = [timing(left, backlog, flex).tier(True) for left in range(12 * HOUR, -HOUR, -600)]
     assert tiers == sorted(tiers, key=[*Tier].index)
     assert (tiers[0], tiers[-1]) == (Tier.BATCH, Tier.STANDARD)
@@ -39,6 +39,8 @@ def test_a_pace_that_has_been_seen_gives_a_batch_longer():
 
 def test_a_batch_is_kept_where_calls_have_no_hope():
     assert timing(5 * HOUR, Backlog(10**6, least=30 * HOUR)).batch_time == inf
+    assert timing(5 * HOUR, Backlog(10**6, least=30 * HOUR, has_left=True)).batch_time < 0
+    assert timing(-13 * HOUR, Backlog(10**6, least=30 * HOUR)).batch_time < 0
     assert timing(-HOUR, Backlog(10, least=60)).batch_time < 0
 
 
@@ -88,6 +90,7 @@ def test_a_batch_that_another_worker_saw_end_is_forgotten():
         (-1, {}, False),
         (200, {"recalled_at": 9900}, False),
         (200, {"lookalikes": ("theirs?",)}, False),
+        (200, {"lookalikes": ("theirs?",), "has_failed": True}, True),
     ],
 )
 def test_rows_are_risked_twice_only_if_that_gets_them_in_on_time(left, changes, must):

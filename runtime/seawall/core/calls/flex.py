@@ -4,9 +4,10 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from seawall_machines.failures.errors import AgentError
+from seawall_machines.failures.errors import AgentError, Fault
 from seawall_machines.jobs.tiers import FLEX_CALL
 from seawall_machines.money.prices import BATCH, in_tier
+from seawall_machines.outcome import Outcome
 from seawall_machines.records import Itemised
 from seawall_machines.routing.routes import Replica
 
@@ -32,6 +33,12 @@ class _Flex(Generation):
         if error.status in (429, 503) and ("resource unavailable" in said or FLEX in said):
             return AgentError(error.message, code=NO_FLEX, status=error.status)
         return error
+
+    async def report_failure(self, lease: Lease, outcome: Outcome, is_final: bool) -> None:
+        """It does not sit out an outage, as an ordinary call could go to a fallback."""
+        await super().report_failure(lease, outcome, is_final)
+        if not is_final and outcome.error and outcome.error.failure.fault is Fault.ENDPOINT:
+            self.abort(outcome.error)
 
     def take(self, lease: Lease, result: Reply, is_answer: bool) -> Awaitable[None]:
         usage, meter = result.usage, lease.actor.meter

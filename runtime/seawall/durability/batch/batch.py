@@ -240,6 +240,10 @@ class Batch:
         while True:
             await anyio.sleep(min(1.0, GIVE_UP_AFTER))
             self._stop_if_done()
+            if (
+                why := self.worker.tiers.planner.stuck
+            ):  # its answers are paid for, so they must wait
+                self.stop(why)
             if self._runtime._supervisor.is_closed:
                 self.stop("the runtime was closed", 0)
             if error := self.worker.store_error:  # a full disk, most likely

@@ -1,35 +1,46 @@
 """`--max-cost`, which is a budget for the run's tenant, so that calls under way count too."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from math import inf
 
 from msgspec.structs import replace
 
-from seawall_machines.config import Budget, TenantConfig
+from seawall_machines.config import Budget, Config, TenantConfig
 from seawall_machines.failures.errors import ValidationError
+from seawall_machines.jobs.job import Job
 
 from ...core.calls.runtime import Runtime
 from ...core.config.prices import has_library
 from ...extras import install_advice
+from ...stores.spending import DEPOSITED
 
 OWN_TENANT = "seawall run"  # for a run that names none
 
 
-async def limit_cost(runtime: Runtime, tenant: str, usd: float) -> None:
-    """A budget that the tenant has already still holds."""
-    config = runtime.config
+def check_prices(config: Config) -> None:
     for name, endpoint in config.endpoints.items():
         if not endpoint.price:
             extra = "" if has_library() else f", or {install_advice('prices')}"
             raise ValidationError(
                 f"--max-cost needs prices, and the endpoint {name!r} has none; "
-                f"give it a `price`{extra}"
+                f"give it a `price` in a config{extra}"
             )
+
+
+async def limit_cost(runtime: Runtime, tenant: str, usd: float, batches: Iterable[Job]) -> None:
+    """A budget that the tenant has already still holds. `batches` are those that it takes over."""
+    config = runtime.config
     listed = config.tenants.get(tenant, TenantConfig())
     own = listed.budget or Budget(inf, "month")
     today = datetime.now(UTC).date()
     rows = await runtime.spending(str(today if own.per == "day" else today.replace(day=1)))
-    spent = sum(row.cost or 0.0 for row in rows if row.tenant == tenant)
+    costs = [(row.model, row.cost or 0.0) for row in rows if row.tenant == tenant]
+    # What those cost counts as this run's, or the return of their deposits would raise its limit.
+    held = (job.submission for job in batches if job.request.tenant == tenant)
+    deposits = sum(each.deposit.usd for each in held if each and each.deposit)
+    deposits = min(deposits, sum(cost for model, cost in costs if model == DEPOSITED))
+    spent = sum(cost for _, cost in costs) - deposits
     budget = replace(own, usd=min(own.usd, spent + usd))
     tenants = config.tenants | {tenant: replace(listed, budget=budget)}
     await runtime.reload(replace(config, tenants=tenants))

@@ -70,7 +70,7 @@ class Estimate:
         tiers, part = {tier for each in own for tier in cheaper_tiers(each)}, self.parts[model]
         least = self._seconds({model: Part(part.rows, Usage(part.usage.input_tokens))}, None)
         rows = -(-part.rows // TEXTS) if self._terms.packs else part.rows
-        backlog = Backlog(rows, least, self._seconds({model: part}, self._terms.concurrency))
+        backlog = Backlog(rows, least, self._seconds({model: part}, None))
         has_flex = Tier.FLEX in tiers and part.usage.output_tokens > 0
         return Timing(within, within, backlog, has_flex).tier(Tier.BATCH in tiers)
 

@@ -158,6 +158,9 @@ class Workbook:
             self._db.execute("DELETE FROM store.timing")
         return len(batches_in(self._db))
 
+    def forget_answers(self) -> None:
+        self._db.execute("DELETE FROM store.jobs WHERE state = 'succeeded'")
+
     def outcomes(self) -> Iterator[tuple[str, str, Job]]:
         """Each line's id and data, as JSON, and its job."""
         for id, data, name, body in self._db.execute(_ANSWERS):
@@ -256,7 +259,8 @@ class Workbook:
         for name, body in db.execute(query):
             if job := self._standing(body, setup):
                 yield from rows_of(name, body, job)
-        for id, own in batches_in(db).items():
+        # A run with no deadline cancels them, and may have to send all their rows again.
+        for id, own in batches_in(db).items() if self._terms.within else ():
             assert own.submission
             for name, job in held_by(db, id, own.submission, setup).items():
                 yield from rows_of(name, body_of(job).encode(), job)

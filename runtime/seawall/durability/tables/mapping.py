@@ -1,6 +1,7 @@
 """`runtime.map`, in two halves, so that blocking code can read its table in its own thread."""
 
 import hashlib
+import logging
 import os
 import shutil
 import sqlite3
@@ -31,6 +32,9 @@ from .answers import Asking, rows_of
 from .reading import Table
 from .results import Rows as Rows
 
+logger = logging.getLogger("seawall")
+
+_UNFINISHED = "the map's batches go on at their provider; a map with resume=%r collects them"
 _OF_THE_COMMAND = {
     "max_cost": "give it a `tenant` that has a budget",
     "dry_run": "`seawall run --dry-run` estimates a cost",
@@ -97,11 +101,17 @@ class TableMap:
             await anyio.to_thread.run_sync(workbook.open)
             await anyio.to_thread.run_sync(workbook.submit, runtime.config)
             async with open_batch(runtime, workbook, self._terms, self._tags) as batch:
-                await batch.run(self._display)
+                try:
+                    await batch.run(self._display)
+                finally:
+                    if batch.left and batch.worker.tiers.planner.awaited:
+                        logger.warning(_UNFINISHED, os.fspath(folder))
             unfinished = await anyio.to_thread.run_sync(workbook.finish, not batch.cause)
             rows = await anyio.to_thread.run_sync(
                 rows_of, table, lines, workbook, self._asking, Tally()
             )
+            if unfinished and not (self._resume or batch.cause):  # only its batches are to be kept
+                workbook.forget_answers()
         if batch.cause and (batch.left or batch.failed):
             message = f"stopped, as {batch.cause}; the error's metadata has the rows so far"
             raise AgentError(message, metadata={"rows": rows})

@@ -363,7 +363,7 @@ def check_within(within: object) -> float | None:
     if isinstance(seconds, int | float) and seconds is not True and 0 < seconds <= LONGEST_WITHIN:
         return float(seconds)
     raise ValidationError(
-        f"within must be a positive number of seconds, up to 30 days, not {within!r:.60}"
+        f"within must be a positive number of seconds, up to 30 days, not {seconds!r:.60}"
     )
 
 

@@ -49,7 +49,6 @@ class Runner:
         runtime: Runtime,
         agents: Mapping[str, AgentSource],
         queue: JobQueue,
-        concurrency: int,
         report: Callable[[Job], None],
     ) -> None:
         for name, source in agents.items():
@@ -59,7 +58,7 @@ class Runner:
                 )
         self._runtime, self._queue, self._store = runtime, queue, queue.store
         self.calls = Calls(runtime)
-        self.tiers = Tiers(runtime, queue.store, self.calls, concurrency, report)
+        self.tiers = Tiers(runtime, queue.store, self.calls, report)
         self._agents = dict(agents)
         self._shared = {name: each for name, each in agents.items() if isinstance(each, Agent)}
         self._built: dict[str, Route] = {}  # the route of each builder's last agent

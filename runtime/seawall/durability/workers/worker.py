@@ -70,7 +70,7 @@ class Worker:
         self._runtime = runtime
         self._queue, self._store = queue, queue.store
         sources, self._schedules = _split(agents or {})
-        self._runner = Runner(runtime, sources, queue, concurrency, self._report)
+        self._runner = Runner(runtime, sources, queue, self._report)
         self.calls, self.tiers = self._runner.calls, self._runner.tiers
         for name, schedule in self._schedules.items():
             check_id(name, "a schedule's name")

@@ -41,7 +41,7 @@ class _Outcome(Struct, gc=False):
 
 
 class _Line(Struct, gc=False):
-    custom_id: str
+    custom_id: str | None
     result: _Outcome
 
 
@@ -82,7 +82,8 @@ class AnthropicBatches(BatchApi):
                 return None
             async with aclosing(self.results(remote)) as results:
                 async for result in results:
-                    return result.custom_id.startswith(name)
+                    if result.custom_id:
+                        return result.custom_id.startswith(name)
         except AgentError as error:
             if error.status != 404:  # or else its own maker has deleted it
                 raise
@@ -111,4 +112,5 @@ class AnthropicBatches(BatchApi):
 def _remote(batch: _Batch) -> Remote:
     # Its `results_url` is not followed, as the key would go to whatever host that named.
     status, results = batch.processing_status, (f"{part(batch.id)}/results",)
-    return Remote(batch.id, status == "ended", status == "canceling", results)
+    answered = batch.request_counts.get("succeeded", 0)
+    return Remote(batch.id, status == "ended", status == "canceling", results, answered)

@@ -36,12 +36,13 @@ class Remote(Struct, frozen=True):
     is_over: bool
     is_cancelling: bool
     results: tuple[str, ...] = ()  # the names of the files that have them
-    failure: str = ""  # why none of it was run
+    answered: int = 0  # how many answers those must hold
+    failure: str = ""  # why none of it was run, as a code: a message may quote a prompt
     limit: float | None = None  # on queued tokens, if that was why; infinite if not stated
 
 
 class Result(Struct, frozen=True, gc=False):
-    custom_id: str
+    custom_id: str | None
     status: int  # as an ordinary call's; 0 if it was never run
     body: bytes = b""
 
@@ -95,6 +96,7 @@ class BatchApi(ABC):
 
     async def results(self, remote: Remote) -> AsyncGenerator[Result, None]:
         """In any order. They are read as they arrive, since a file of vectors is very large."""
+        answers = 0
         for path in remote.results:
             async with aclosing(self._lines(path)) as lines:
                 async for line in lines:
@@ -102,7 +104,10 @@ class BatchApi(ABC):
                         result = self._result(line)
                     except ValueError as error:
                         raise _unreadable(error) from None
+                    answers += result.status == 200
                     yield result
+        if answers < remote.answered:
+            raise _unreadable("it has fewer answers than were billed")
 
     async def _lines(self, path: str) -> AsyncGenerator[bytes, None]:
         async with self._request("GET", path, headers={"accept": "application/binary"}) as response:

@@ -33,6 +33,10 @@ class _Errors(Struct):
     data: list[_Error] | None = None
 
 
+class _Counts(Struct):
+    completed: int = 0
+
+
 class _Batch(Struct):
     id: str
     status: str
@@ -41,6 +45,7 @@ class _Batch(Struct):
     output_file_id: str | None = None
     error_file_id: str | None = None
     errors: _Errors | None = None
+    request_counts: _Counts | None = None
 
     @property
     def files(self) -> list[str]:
@@ -69,7 +74,7 @@ class _Response(Struct, gc=False):
 
 
 class _Line(Struct, gc=False):
-    custom_id: str
+    custom_id: str | None = None
     response: _Response | None = None
     error: _Error | None = None
 
@@ -141,8 +146,9 @@ def _remote(batch: _Batch) -> Remote:
     failure, limit = "", None
     if batch.status == "failed":
         errors = (batch.errors and batch.errors.data) or []
-        failure = next((each.message for each in errors if each.message), "no reason was given")
-        if any(each.code == "token_limit_exceeded" for each in errors):
-            limit = float(found[1].replace(",", "")) if (found := _LIMIT.search(failure)) else inf
+        failure = next((each.code for each in errors if each.code), "no reason")[:100]
+        for said in (each.message or "" for each in errors if each.code == "token_limit_exceeded"):
+            limit = float(found[1].replace(",", "")) if (found := _LIMIT.search(said)) else inf
     is_over, is_cancelling = batch.status in _OVER, batch.status in ("cancelling", "finalizing")
-    return Remote(batch.id, is_over, is_cancelling, results, failure, limit)
+    answered = batch.request_counts.completed if batch.request_counts else 0
+    return Remote(batch.id, is_over, is_cancelling, results, answered, failure, limit)

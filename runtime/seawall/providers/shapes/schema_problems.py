@@ -15,7 +15,9 @@ def check_schema(schema: Json) -> None:
     try:
         _draft_of(schema).check_schema(schema)
     except jsonschema.SchemaError as error:
-        raise TypeError(f"its schema is not valid: {error.message}") from None
+        raise TypeError(
+            f"its schema is not valid: {error.message} - at `{error.json_path}`"
+        ) from None
 
 
 def problems_of(value: Any, schema: Json) -> str:

@@ -32,38 +32,54 @@ class Collection:
         self.usage, self.billed = Usage(), 0  # of every row, whatever has become of its job
         self._own, self._batch, self._endpoint = own, own.submission, endpoint
         self._store, self._rows, self._calls, self._planner = store, rows, calls, plan
-        self._unheard: dict[str, str] = {}  # the jobs' ids, by `custom_id`
-
-    @property
-    def unheard(self) -> list[str]:
-        return [*self._unheard.values()]
+        self._unanswered: dict[str, str] = {}  # the jobs' ids, by `custom_id`
+        self._statuses: dict[str, int] = {}  # of those that failed
 
     async def take(self, results: AsyncIterator[Result]) -> None:
+        """Only the answers. A row's failure may yet be followed by one."""
         ids = enumerate(await self._rows.ids())
-        self._unheard = {f"{self._own.id}-{place}": id for place, id in ids}
+        self._unanswered = {f"{self._own.id}-{place}": id for place, id in ids}
         page, size = dict[str, Result](), 0
-        async for result in results:
-            if id := self._unheard.pop(result.custom_id, None):
+        try:
+            async for result in results:
+                if (id := self._unanswered.get(result.custom_id or "")) is None:
+                    continue
+                if result.status != 200:
+                    self._statuses[id] = result.status
+                    continue
+                del self._unanswered[result.custom_id or ""]
                 page[id], size = result, size + len(result.body)
-            if len(page) == _PAGE or size > _PAGE_BYTES:
-                await self._take(page)
-                page, size = {}, 0
+                if len(page) == _PAGE or size > _PAGE_BYTES:
+                    page, size, full = {}, 0, page
+                    await self._take(full)
+        except AgentError:  # what has come is good
+            await self._take(page)
+            raise
         await self._take(page)
+
+    async def give_back(self, is_cut_short: bool) -> None:
+        """A row that an ended batch says nothing of has failed, unless the batch was cut short."""
+
+        def decide(job: Job) -> Move:
+            status = self._statuses.get(job.id, 0 if is_cut_short else 500)
+            if 400 <= status < 500 and status not in _PASSING:
+                return life.defer(job, batch_failures=MOST_FAILURES)
+            failures = job.batch_failures + bool(status)
+            return life.defer(job, batch_failures=failures, batch_fixes=None)
+
+        await self._rows.give_back([*self._unanswered.values()], decide)
 
     async def _take(self, page: dict[str, Result]) -> None:
         jobs = {job.id: job for job in await self._store.get([*page])}
         dialect, answers, asked = self._batch.dialect, {}, {}
-        for id in (id for id, result in page.items() if result.status == 200):
+        for id in page:
             request, asked[id] = self._calls.request_of(jobs[id]) if id in jobs else self._unknown()
             answers[id] = self._endpoint.read(request, dialect, page[id].body)
             self.usage, self.billed = self.usage + answers[id][1], self.billed + 1
 
-        def decide(job: Job) -> Move:
-            if job.id not in answers:
-                return _unanswered(job, page[job.id].status)
-            return self._answered(job, *answers[job.id])
-
-        moved = await self._rows.move([*jobs.values()], decide)
+        moved = await self._rows.move(
+            [*jobs.values()], lambda job: self._answered(job, *answers[job.id])
+        )
         seconds = self._store.now() - self._own.submitted
         for id, (_, usage) in answers.items():
             is_unwanted = id not in jobs or jobs[id].state is JobState.CANCELLED
@@ -86,9 +102,3 @@ class Collection:
             return self._calls.answered(job, answer, model, Tier.BATCH, self._batch.upstream_model)
         answer.upstream_model = self._batch.upstream_model
         return embedded(job, answer, self._endpoint.name, tier=Tier.BATCH)
-
-
-def _unanswered(job: Job, status: int) -> Move:
-    if 400 <= status < 500 and status not in _PASSING:
-        return life.defer(job, batch_failures=MOST_FAILURES)
-    return life.defer(job, batch_failures=job.batch_failures + bool(status), batch_fixes=None)

@@ -6,7 +6,13 @@ from contextlib import suppress
 
 import anyio
 
-from seawall_machines.failures.errors import AgentError, BudgetError, StoreError, ValidationError
+from seawall_machines.failures.errors import (
+    AgentError,
+    BudgetError,
+    OverloadedError,
+    StoreError,
+    ValidationError,
+)
 from seawall_machines.jobs import job as life
 from seawall_machines.jobs.job import Job, Move, Wait
 from seawall_machines.jobs.submission import LONGEST_POLL, MOST_FAILURES
@@ -27,17 +33,14 @@ from .tracking import Tracker
 
 logger = logging.getLogger("seawall.workers")
 
+_BUSY = ("rate_limit", "timeout")
+
 
 class Tiers:
     def __init__(
-        self,
-        runtime: Runtime,
-        store: JobStore,
-        calls: Calls,
-        concurrency: int,
-        report: Callable[[Job], None],
+        self, runtime: Runtime, store: JobStore, calls: Calls, report: Callable[[Job], None]
     ) -> None:
-        self.planner = Planner(runtime, store, concurrency)
+        self.planner = Planner(runtime, store)
         self._runtime, self._store, self._calls, self._report = runtime, store, calls, report
         self._packer = Packer(runtime, store, calls, self.planner)
         self.unseen: set[str] = set()  # batches that a bulk run must look at before it ends
@@ -117,7 +120,8 @@ class Tiers:
         """None if it needs an ordinary call."""
         request, options = self._calls.request_of(held.job)
         now, known = anyio.current_time(), self.planner.offers(model)
-        usable = {actor.state.name: each.flex for actor, each in known if each.has(Tier.FLEX, now)}
+        healthy = ((actor.state.name, each) for actor, each in known if actor.state.is_healthy)
+        usable = {name: each.flex for name, each in healthy if each.has(Tier.FLEX, now)}
         if "service_tier" in request.body or not usable:
             return None
         try:
@@ -128,7 +132,8 @@ class Tiers:
             raise
         except AgentError as error:
             tried = {each.endpoint for each in error.attempts} & usable.keys() or usable.keys()
-            must_wait = error.code == NO_FLEX or error.retryable
+            # In an outage it takes an ordinary call, which has the fallbacks.
+            must_wait = error.code in (NO_FLEX, OverloadedError.code) or error.subtype in _BUSY
             is_refused = any(word in error.message.lower() for word in (FLEX, "service_tier"))
             for flex in map(usable.__getitem__, tried):
                 if must_wait:

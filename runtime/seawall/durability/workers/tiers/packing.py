@@ -72,7 +72,7 @@ class Draft:
         self.lines.append(line)
         self.ceilings.append(usd)
         self.tokens, self._usd = self.tokens + prompt, self._usd + usd
-        self.output += USUAL_OUTPUT if limit is None else min(limit, USUAL_OUTPUT)
+        self.output += USUAL_OUTPUT if limit is None else limit
         self._bytes, self._texts = self._bytes + len(line), self._texts + texts
         self.is_full = len(self.jobs) == limits.MOST_ROWS
         return True
@@ -95,6 +95,11 @@ class Packer:
         elif draft.is_over_budget:
             # With no deposit to come back, calls use what is left, or say that it is spent.
             self._planner.hold(name, draft.tenant in self._planner.awaited, LONGEST_POLL)
+        if draft.is_over_budget and rows < PAGE:
+            self._planner.note(
+                "a budget lets few rows wait in a batch at once, so some may cost more; "
+                "a lower max_tokens lets more in"
+            )
         if not draft.first or self._planner.tier(name) is not Tier.BATCH:
             await refusals(self._store, (life.defer(job, batch_fixes=None) for job in draft.jobs))
             return None

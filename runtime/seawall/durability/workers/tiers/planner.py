@@ -1,7 +1,8 @@
 """Which tier each lane's jobs go in now, and all that a worker knows to choose that by."""
 
+import logging
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from math import inf
 
 import anyio
@@ -22,6 +23,7 @@ from ....core.config.prices import cheaper_tiers
 from ....stores.jobs import DeadlineLane, JobStore, lane_named, lane_of, share_of
 
 _FRESH = 30.0  # seconds; counting the lanes reads a whole index
+_QUIET = 3600.0
 _WEIGHT = 0.05  # of each answer, in the usual size
 
 
@@ -47,9 +49,13 @@ class _Usual(Struct):
 
 
 class Planner:
-    def __init__(self, runtime: Runtime, store: JobStore, concurrency: int) -> None:
+    def __init__(self, runtime: Runtime, store: JobStore) -> None:
+        self.on_note: Callable[[str], object] = logging.getLogger("seawall.workers").warning
+        self.stuck = ""  # why a batch cannot be followed until someone acts
+        self._noted: dict[str, float] = {}
+        self._left_at: dict[str, int] = {}  # by model: the last deadline that a batch has missed
         self._open: dict[str, tuple[str | None, float]] = {}  # by batch: its tenant, and when seen
-        self._runtime, self._store, self._concurrency = runtime, store, concurrency
+        self._runtime, self._store = runtime, store
         self._offers: dict[str, Offers] = {}
         self._sizes: dict[str, int] = {}
         self._counted_at, self._counting = -inf, anyio.Lock()
@@ -88,6 +94,17 @@ class Planner:
         """By a call, in flex or not."""
         self._paces[model].answered(began, anyio.current_time())
         self.used(model, job, job.usage)
+
+    def recalled(self, model: str, deadline: int) -> None:
+        self._left_at[model], self._backlogs = max(deadline, self._left_at.get(model, 0)), {}
+
+    def note(self, text: str) -> None:
+        """Tell a person, but not again and again. It must hold none of a provider's words."""
+        now = anyio.current_time()
+        self._noted = {each: at for each, at in self._noted.items() if now < at + _QUIET}
+        if text not in self._noted:
+            self._noted[text] = now
+            self.on_note(text)
 
     def hold(self, lane: str, waits: bool, seconds: float) -> None:
         """Send no batch from a lane for that long. Its jobs wait, or else go on by calls."""
@@ -170,13 +187,14 @@ class Planner:
                 continue
             rows += size * (is_rival and getattr(lane, "deadline", 0) <= deadline)
         usual, config = self._usual[model, share], self._runtime.config
-        likely = Usage(round(rows * usual.prompt), round(rows * usual.output))
-        least = likely if usual.is_measured else Usage(likely.input_tokens)
+        most = Usage(round(rows * usual.prompt), round(rows * usual.output))
+        least = most if usual.is_measured else Usage(most.input_tokens)
         return Backlog(
             rows,
             seconds_for(config, {model: Part(rows, least)}, usual.tenant, None),
-            seconds_for(config, {model: Part(rows, likely)}, usual.tenant, self._concurrency),
+            seconds_for(config, {model: Part(rows, most)}, usual.tenant, None),
             self._paces[model].best,
+            deadline <= self._left_at.get(model, -inf),
         )
 
 

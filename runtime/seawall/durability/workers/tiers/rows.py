@@ -52,10 +52,11 @@ class Rows:
             jobs = await self._store.get([*refused])  # they have been cancelled or retried
         return moved
 
-    async def give_back(self, ids: Sequence[str], failures: int = 0) -> None:
-        def decide(job: Job) -> Move:
-            return life.defer(job, batch_failures=job.batch_failures + failures)
-
+    async def give_back(
+        self, ids: Sequence[str] | None = None, decide: Callable[[Job], Move] = life.defer
+    ) -> None:
+        """By default, all that it still holds."""
+        ids = await self.ids() if ids is None else ids
         for start in range(0, len(ids), PAGE):
             await self.move(await self._store.get(ids[start : start + PAGE]), decide)
 
@@ -80,5 +81,5 @@ async def rejoin(store: JobStore, job: Job) -> Move:
         batch = each.submission
         is_live = batch and batch.phase is not Phase.SETTLED and each.state not in FINISHED
         if batch and is_live and not batch.has_let_go:
-            return life.join_batch(job, job.batch, store.now(), LONGEST_POLL)
+            return life.join_batch(job, job.batch, LONGEST_POLL)
     return _unless_unwanted(job, life.defer(replace(job, batch="")))

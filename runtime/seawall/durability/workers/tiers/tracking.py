@@ -1,6 +1,5 @@
 """One run of a batch's own job: it takes the batch as far as it can go now, and then waits."""
 
-import logging
 from collections.abc import Callable
 from contextlib import aclosing
 from itertools import compress
@@ -19,7 +18,7 @@ from seawall_machines.records import Usage
 from ....core.calls.batched import Batched
 from ....core.calls.pinning import was_turned_away
 from ....core.calls.runtime import Runtime
-from ....core.deposits import settle_deposit, take_deposit
+from ....core.deposits import flush_books, settle_deposit, take_deposit
 from ....providers.apis.state import account_of
 from ....providers.batches.api import BatchApi, Remote
 from ....stores.jobs import JobStore, lane_of
@@ -30,9 +29,8 @@ from .packing import Draft
 from .planner import Offers, Planner
 from .rows import Rows, refusals
 
-logger = logging.getLogger("seawall.workers")
-
 _NO_ROOM = ("rate_limit", "request_too_large")
+_PASSING = 10.0  # seconds; a fault that lasts no longer is not worth a word
 _DELETIONS = 3  # tries in a row, as a bulk run may end with this batch
 
 
@@ -86,22 +84,36 @@ class Tracker:
             await self._planner.count()
             if await self._advance(draft):
                 return life.succeed(self._held.job, JobResult("", "", "", Usage(), "stop"))
+            self._batch = self._batch.troubled("", 0.0)
         except (LeaseLostError, StoreError):
             raise
         except AgentError as error:
-            why = error.summary if error.status else error.message
-            logger.info("the batch %r could not be followed: %s", self._name, why)
+            self._troubled(error)
         now = self._store.now()
         timing, age = self._timing(), now - self._held.job.submitted
         if self._batch.phase is not Phase.SETTLED:
             self._recall_if_due()
             if self._batch.must_let_go(timing, age, now):
-                logger.warning("the batch %r has not ended, so calls answer its rows", self._name)
-                await self._rows.give_back(await self._rows.ids())
+                self._planner.note(
+                    f"a batch at {batch.endpoint} cannot be cancelled in time, so calls answer "
+                    "its rows, and some may be billed twice"
+                )
+                await self._rows.give_back()
                 self._batch = replace(self._batch, has_let_go=True)
                 self._planner.left(self._name)
-        wait = Wait("sleep", until=now + self._batch.next_poll(timing, age, now))
+        batch = self._batch
+        shown = {"phase": batch.phase, "rows": batch.rows, "trouble": batch.trouble or None}
+        wait = Wait("batch", batch.id, now + batch.next_poll(timing, age, now), shown)
         return life.suspend(self._held.job, [wait], now)
+
+    def _troubled(self, error: AgentError) -> None:
+        now, why = self._store.now(), error.summary if self._endpoint else error.message
+        batch = self._batch = self._batch.troubled(why, now)
+        if now >= batch.troubled_at + _PASSING:
+            said = f"a batch at {batch.endpoint} cannot be followed: {why}"
+            self._planner.note(said)
+            if batch.wanted and not (batch.has_let_go or error.retryable or error.status == 404):
+                self._planner.stuck = said
 
     async def _advance(self, draft: Draft | None) -> bool:
         """Say whether nothing of it is left."""
@@ -128,15 +140,17 @@ class Tracker:
         batch = self._batch
         if not batch.recalled_at and (self._timing().batch_time <= 0 or not batch.wanted):
             self._batch = replace(batch, recalled_at=self._store.now())
+            if batch.wanted:
+                self._planner.recalled(self._model, batch.deadline)
 
     # Sending it.
 
     async def _send(self, draft: Draft) -> None:
         assert draft.first
-        api, now, lane = draft.endpoint.api, self._store.now(), lane_of(draft.jobs[0])
+        api, lane = draft.endpoint.api, lane_of(draft.jobs[0])
         with anyio.CancelScope(shield=True):  # or the rest would wait out their leases
             lost = await refusals(
-                self._store, (life.join_batch(job, self._name, now) for job in draft.jobs)
+                self._store, (life.join_batch(job, self._name) for job in draft.jobs)
             )
         kept = [job.id not in lost for job in draft.jobs]
         lines, usd = [*compress(draft.lines, kept)], sum(compress(draft.ceilings, kept))
@@ -165,19 +179,21 @@ class Tracker:
                 return await self._refused(error)
             if self._offers:
                 self._offers.batches.failed(anyio.current_time())
+            self._batch = replace(self._batch, has_failed=True)
             raise
         await self._save(self._batch.after("open", id=remote.id))
 
     async def _refused(self, error: AgentError) -> None:
         if self._offers:
-            queue, now = self._offers.batches, anyio.current_time()
+            queue, now, name = self._offers.batches, anyio.current_time(), self._batch.endpoint
             if error.subtype in _NO_ROOM:
                 queue.was_full(self._batch, inf, now)
             elif error.retryable and error.status not in (200, 501):
                 queue.failed(now)
+                self._planner.note(f"{name} takes no batch just now, so rows wait: {error.summary}")
             else:
                 queue.is_missing(now)
-                logger.warning("%s takes no batches: %s", self._batch.endpoint, error.summary)
+                self._planner.note(f"{name} takes no batches, so calls answer: {error.summary}")
         await self._settle()
 
     async def _search(self) -> None:
@@ -204,13 +220,11 @@ class Tracker:
         self._recall_if_due()
         try:
             remote = await self._api.get(self._batch.id)
-            if remote.is_over:
-                return await self._collect(remote)
         except AgentError as error:
-            if error.status != 404:
-                raise
-            return await self._lost()
-        if self._batch.recalled_at and not remote.is_cancelling:
+            return await self._settle(self._lost(error, Usage()), 1)
+        if remote.is_over:
+            await self._collect(remote)
+        elif self._batch.recalled_at and not remote.is_cancelling:
             await self._api.cancel(remote.id)
 
     async def _collect(self, remote: Remote) -> None:
@@ -220,30 +234,40 @@ class Tracker:
             queue.was_full(self._batch, remote.limit, now)
         elif remote.failure:
             queue.failed(now)
-        async with self._collecting:  # one at a time, which keeps memory level
-            collection = Collection(
-                self._held.job, self._endpoint, self._store, self._rows, self._calls, self._planner
-            )
-            async with aclosing(self._api.results(remote)) as results:
+            self._planner.note(f"a batch at {self._endpoint.name} failed: {remote.failure!r}")
+        collection = Collection(
+            self._held.job, self._endpoint, self._store, self._rows, self._calls, self._planner
+        )
+        try:  # one at a time, which keeps memory level
+            async with self._collecting, aclosing(self._api.results(remote)) as results:
                 await collection.take(results)
-        # A row that an ended batch says nothing of has failed, unless the batch was cut short.
-        failures = int(remote.limit is None and not self._batch.recalled_at)
-        await self._settle(collection.usage, collection.billed, collection.unheard, failures)
+            usage = collection.usage
+        except StoreError:
+            raise
+        except AgentError as error:
+            usage = self._lost(error, collection.usage)
+        await collection.give_back(remote.limit is not None or bool(self._batch.recalled_at))
+        await self._settle(usage, max(collection.billed, remote.answered), has_rows=False)
 
-    async def _lost(self) -> None:
-        """What it cost can no longer be known, so a budget keeps the most that it may have."""
-        logger.warning("the provider no longer has the batch %r, or its results", self._name)
-        usd = self._batch.deposit.usd if self._batch.deposit else 0.0
-        await self._settle(Usage(estimated=True, cost=usd), int(usd > 0), failures=1)
+    def _lost(self, error: AgentError, known: Usage) -> Usage:
+        """Raises, unless the results are gone. Then a budget keeps the most that they cost."""
+        batch, now = self._batch, self._store.now()
+        if not batch.is_gone(error, now - self._held.job.submitted, now):
+            raise error
+        self._planner.note(
+            f"the results of the batch {batch.id!r} are gone, so its rows are sent again, "
+            "and may be billed twice"
+        )
+        return replace(known, estimated=True, cost=batch.deposit.usd) if batch.deposit else known
 
     async def _settle(
         self,
         usage: Usage = Usage(),  # noqa: B008
         billed: int = 0,
-        unheard: list[str] | None = None,
-        failures: int = 0,
+        has_rows: bool = True,
     ) -> None:
-        await self._rows.give_back(await self._rows.ids() if unheard is None else unheard, failures)
+        if has_rows:
+            await self._rows.give_back()
         batch = self._batch
         try:  # first, so that the deposit is given back at most once
             await self._save(batch.after("settle"))
@@ -251,6 +275,7 @@ class Tracker:
             self._batch = batch
             raise
         settle_deposit(self._runtime, self._tenant, self._model, batch.deposit, usage, billed)
+        await flush_books(self._runtime)
         self._planner.left(self._name, billed > 0)
         if self._offers:
             self._offers.batches.ended(self._name, billed > 0)
@@ -265,8 +290,9 @@ class Tracker:
                 is_old = self._store.now() - self._held.job.submitted > 2 * LOST_AFTER
                 if is_old or not error.retryable or error.status in (200, 501):
                     if batch.id:
-                        logger.warning(
-                            "the files of %r are not deleted: %s", batch.id, error.summary
+                        self._planner.note(
+                            f"the provider still has the prompts of the batch {batch.id!r}, "
+                            f"as deleting them failed: {error.summary}"
                         )
                     return True
             await anyio.sleep(0.5 * (tries < _DELETIONS))
