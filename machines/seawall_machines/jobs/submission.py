@@ -26,6 +26,7 @@ KEPT = 30 * 86_400.0  # the longest that a provider keeps a batch's results
 LONGEST_POLL = 60.0
 
 FORGOTTEN = 10 * LONGEST_POLL  # another worker has seen a batch end
+_LONGEST_CLEAN_UP = 3600.0
 _SHRINK, _GROW, _OF_STATED = 0.7, 1.25, 0.9  # tokens are only estimated
 
 
@@ -113,6 +114,8 @@ class Submission(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def next_poll(self, timing: Timing, age: float, now: float) -> float:
         """Often at first, as a small batch may take only a minute."""
+        if self.phase is Phase.SETTLED:  # no row waits for its files to go
+            return max(1.0, min(age / 2, _LONGEST_CLEAN_UP))
         if self.recalled_at:
             return min(max(1.0, (now - self.recalled_at) / 10), LONGEST_POLL)
         return max(1.0, min(age / 10, LONGEST_POLL, timing.batch_time))

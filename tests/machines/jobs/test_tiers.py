@@ -98,6 +98,12 @@ def test_rows_are_risked_twice_only_if_that_gets_them_in_on_time(left, changes, 
     assert batch.must_let_go(timing(left, Backlog(1)), HOUR, 10_000) == must
 
 
+def test_only_a_batch_that_rows_wait_for_is_asked_after_more_often_as_time_runs_out():
+    late = timing(0, Backlog(1))
+    assert replace(BATCH, phase=Phase.OPEN).next_poll(late, HOUR, 0) == 1
+    assert replace(BATCH, phase=Phase.SETTLED).next_poll(late, HOUR, 0) == HOUR / 2
+
+
 @pytest.mark.parametrize("phase", Phase)
 @pytest.mark.parametrize("event", ["create", "open", "settle"])
 def test_a_submission_makes_only_the_listed_moves(phase, event):
