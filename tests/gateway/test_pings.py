@@ -122,7 +122,7 @@ async def test_listening_for_pings_keeps_no_finished_call_alive(virtual_time):
     async with running({"a": Provider()}) as runtime, seawall.http_client(runtime) as client:
         gc.disable()
         try:
-            token = held.set(Provider())
+            token = held.set(set())  # anything that a weak reference can watch
             weakref.finalize(held.get(), freed.append, True)
             answer = (await client.post("http://a/v1/chat/completions", json=body)).text
             held.reset(token)
