@@ -31,7 +31,7 @@ from hypothesis import HealthCheck, settings
 
 from seawall.lab.harness.virtual import VirtualLoop
 
-pytest_plugins = ["tests.redis_server"]
+pytest_plugins = ["tests.postgres_server", "tests.redis_server"]
 
 QUICK_CASES = 2
 QUICK_EXAMPLES = 20

@@ -66,10 +66,11 @@ class Price(Section, frozen=True):
 
 
 class Budget(Section, frozen=True):
-    """What a tenant may spend in each day or month."""
+    """What a tenant may spend in each day, week or month."""
 
     usd: Dollars
-    per: Literal["day", "month"]  # of the calendar, by UTC
+    per: Literal["day", "week", "month"]  # of the calendar, by UTC; a week begins on Monday
+    overdraft: Dollars = 0.0  # that each process may spend while the store does not answer
 
 
 class TenantConfig(Limits, frozen=True, kw_only=True):

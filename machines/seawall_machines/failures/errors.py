@@ -61,6 +61,9 @@ class Attempt(Struct, frozen=True):
     fixes: tuple[str, ...] = ()  # the changes that its request needed
     dropped: tuple[str, ...] = ()  # the parameters that it was sent without
     tenant: str | None = None
+    key: str | None = None  # the name of the gateway's key that it came with
+    user: str | None = None  # the end user whom its request named
+    provider_request_id: str | None = None  # for the provider's support
 
     @property
     def cost(self) -> float | None:

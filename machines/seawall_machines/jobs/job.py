@@ -146,6 +146,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     token: str = ""  # new with each move; only a write that names it is accepted
     request: JobRequest
     submitted: float = 0.0
+    trace: dict[str, str] = {}  # its submitter's trace context, as headers
     attempts: int = 0  # failures that were its own
     parks: int = 0  # in a row
     deaths: int = 0  # of its worker, since its last step
@@ -216,8 +217,15 @@ class Move(Struct, frozen=True):
     clears_steps: bool = False
 
 
-def new_job(id: str, request: JobRequest, now: float, parent: Job | None = None) -> Job:
-    job = Job(id=id, request=request, submitted=now, format=FORMAT)
+def new_job(
+    id: str,
+    request: JobRequest,
+    now: float,
+    parent: Job | None = None,
+    trace: dict[str, str] | None = None,
+) -> Job:
+    trace = trace or (parent.trace if parent else {})
+    job = Job(id=id, request=request, submitted=now, trace=trace, format=FORMAT)
     return replace(job, parent=parent.id, depth=parent.depth + 1) if parent else job
 
 

@@ -17,6 +17,7 @@ from seawall_machines.routing.revocation import Revocation
 from ..core.calls.revocation import current_revocation
 from ..core.calls.runtime import Runtime, accounts_of, after_reload, check_runtime
 from ..core.config.loading import ConfigSource, load_config
+from ..core.telemetry.propagation import join_trace, leave_trace
 from ..loop import running_loop
 from ..providers.apis.api import Api
 from ..providers.apis.codec import Json
@@ -69,7 +70,7 @@ class Handler:
         self._routes = _routes()
         self._open: set[Exchange] = set()
         self._unwatched: set[Exchange] = set()
-        self._is_patrolling = self._is_draining = False
+        self._is_patrolling = self._is_leaving = self._is_draining = False
         self._tally, self._counting = Tally(), Counting(runtime)
         runtime.subscribe(self._tally.hear)
         after_reload(runtime, self._revoke)
@@ -110,8 +111,12 @@ class Handler:
         Access(loaded)  # a bad key must change nothing
         await self._runtime.reload(loaded)
 
+    def leave(self) -> None:
+        """Fail the probe of readiness, and go on serving, so that a balancer has time to notice."""
+        self._is_leaving = True
+
     async def drain(self, grace: float) -> None:
-        self._is_draining = True
+        self._is_leaving = self._is_draining = True
         with anyio.move_on_after(grace):
             while self._open:
                 await anyio.sleep(_PATROL)
@@ -195,7 +200,7 @@ class Handler:
         tenant_scope = self._hold_to_its_rights(body, caller, route)
         if route.name == EMBEDDINGS:
             share.hold(texts_in(body) * _VECTOR_BYTES)
-        token = current_revocation.set(revocation)
+        token, trace = current_revocation.set(revocation), join_trace(headers)
         try:
             if route.only_counts:
                 response = await self._counting.answer(body, route.name, headers, options)
@@ -204,6 +209,8 @@ class Handler:
             await exchange.reply(response)
         finally:
             current_revocation.reset(token)
+            if trace:
+                leave_trace(trace)
 
     def _hold_to_its_rights(self, body: Json, caller: Caller, route: _Route) -> TenantScope | None:
         if not caller.tenant:
@@ -265,7 +272,7 @@ class Handler:
         """The answer to what is no call, or else its refusal."""
         headers, is_read = exchange.headers, exchange.method in ("GET", "HEAD")
         if is_read and path in ("/healthz", "/readyz"):
-            is_well = path == "/healthz" or not self._is_draining
+            is_well = path == "/healthz" or not self._is_leaving
             status = {"status": "ok" if is_well else "draining"}
             return pages.json_page(status, 200 if is_well else 503)
         if is_read and path in ("/metrics", "/statistics"):
@@ -273,7 +280,7 @@ class Handler:
             if path == "/metrics":
                 return pages.metrics(self._runtime, self._tally)
             report = pages.statistics(self._runtime, self._tally)
-            return pages.json_page(report | {"is_draining": self._is_draining})
+            return pages.json_page(report | {"is_draining": self._is_leaving})
         caller = access.caller(headers, exchange.peer)
         if headers.get("upgrade", "").lower() == "websocket":
             raise Refusal(426, "the gateway has no WebSockets; use HTTP")  # Codex then does

@@ -17,6 +17,7 @@ __all__ = ["Store", "open_store"]
 _KINDS = {
     "sqlite:SqliteStore": ("",),
     "redis:RedisStore": ("redis://", "rediss://", "redis+sentinel://", "rediss+sentinel://"),
+    "postgres:PostgresStore": ("postgresql://", "postgres://"),
 }
 
 

@@ -11,8 +11,8 @@ from unittest.mock import patch
 import anyio
 
 import seawall
+from seawall.stores.sql.spending import SqliteSpending
 from seawall.stores.sqlite import SqliteStore
-from seawall.stores.sqlite.spending import SqliteSpending
 from tests.gateway.gateways import CHAT, MESSAGES, RESPONSES, Visit, bearer
 from tests.simulation.money.hosts import Hosts
 

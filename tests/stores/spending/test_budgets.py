@@ -9,7 +9,7 @@ import pytest
 import seawall
 from seawall import BudgetError, Reply, Usage
 from seawall.lab import Answer, Fail, Provider, SimulatedTransport
-from seawall.stores.sqlite.spending import SqliteSpending
+from seawall.stores.sql.spending import SqliteSpending
 from tests.support import config_for, outcome, together
 
 PRICE = {"input": 0, "output": 10}

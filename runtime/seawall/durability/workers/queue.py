@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from math import inf
 from typing import Any
 from weakref import WeakValueDictionary
@@ -24,6 +25,7 @@ from seawall_machines.jobs.tiers import LONGEST_WITHIN
 from ...core.calls.scope import current_scope
 from ...core.config.keywords import check_params
 from ...core.config.options import CALL_KEYWORDS, check_tenant
+from ...core.telemetry.propagation import current_trace
 from ...providers.apis.codec import encode
 from ...providers.apis.conversation import Prompt
 from ...providers.apis.formats import with_output_schema
@@ -100,8 +102,8 @@ class JobQueue:
             isinstance(r.within, int | float) and r.within <= delay for r in requests.values()
         ):
             raise ValidationError("`within` counts from now, so it must be longer than `delay`")
-        now = self.store.now()
-        jobs = (life.new_job(check_id(id), stored_form(r), now) for id, r in requests.items())
+        new_job = partial(life.new_job, now=self.store.now(), trace=current_trace())
+        jobs = (new_job(check_id(id), stored_form(r)) for id, r in requests.items())
         return await self.store.write([write_of(Move(job, delay)) for job in jobs])
 
     async def get(self, id: str) -> Job:

@@ -5,14 +5,16 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
-from ..store import Store, SyncSecrets
+from ..sql.database import Database, SetUp
+from ..sql.store import SqlStore
+from ..store import SyncSecrets
 from .database import MEMORY
 from .jobs import SqliteJobs, open_jobs
 from .secret import sync_file, sync_nowhere
-from .spending import SqliteSpending, open_spending
+from .session import SqliteDatabase
 
 
-class SqliteStore(Store):
+class SqliteStore(SqlStore):
     def __init__(self, path: str) -> None:
         self.is_shared = path != MEMORY
         self.url = os.path.abspath(path) if self.is_shared else path
@@ -23,8 +25,8 @@ class SqliteStore(Store):
     def jobs(self) -> AbstractAsyncContextManager[SqliteJobs]:
         return open_jobs(self.url)
 
-    def spending(self) -> AbstractAsyncContextManager[SqliteSpending]:
-        return open_spending(self.url)
+    def database(self, set_up: SetUp) -> Database:
+        return SqliteDatabase(self.url, set_up)
 
     def secrets(self) -> AbstractAsyncContextManager[SyncSecrets]:
         beside = partial(sync_file, Path(f"{self.url}.secret"))

@@ -26,7 +26,8 @@ from ..spending import (
     Spending,
     in_order,
 )
-from .database import APPLICATION, MEMORY, setting_up, switch_to_wal
+from ..sqlite.database import APPLICATION, MEMORY, setting_up, switch_to_wal
+from .store import SqlStore
 
 T = TypeVar("T")
 
@@ -224,8 +225,8 @@ def _answer(
 
 
 @asynccontextmanager
-async def open_spending(path: str) -> AsyncIterator[SqliteSpending]:
-    store = SqliteSpending(path)
+async def open_spending(owner: SqlStore) -> AsyncIterator[SqliteSpending]:
+    store = SqliteSpending(owner.url)
     try:
         yield store
     finally:

@@ -1,0 +1,1 @@
+"""The logic of the SQL stores, written once. `sqlite/` and `postgres/` supply the connections."""

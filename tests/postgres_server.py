@@ -1,0 +1,34 @@
+"""The Postgres fixtures, which conftest.py gives to every test."""
+
+import os
+
+import pytest
+
+from tests.postgres_process import INITDB, PostgresServer
+
+
+def _server():
+    if INITDB is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Postgres is not installed")
+    return PostgresServer("fsync=off")
+
+
+@pytest.fixture(scope="session")
+def _shared_postgres():
+    with _server() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(_shared_postgres, tmp_path):
+    """An empty database on a server that other tests use too."""
+    name = _shared_postgres.new_database()
+    yield _shared_postgres.url_of(name)
+    _shared_postgres.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def postgres_server(tmp_path):
+    """A server of the test's own, which it may kill."""
+    with _server() as server:
+        yield server
