@@ -156,6 +156,7 @@ class RetryPolicy(Section, frozen=True, kw_only=True):
 
 class GatewayConfig(Section, frozen=True, kw_only=True):
     operator_key_env: str | None = None  # for metrics and statistics
+    require_keys: bool = False  # let nobody in without a key, even before any key exists
     hosts: list[str] = []  # names that clients may use, besides localhost and IP addresses
     max_body_bytes: Positive = 32 * 2**20
     max_connections: Positive = 10_000

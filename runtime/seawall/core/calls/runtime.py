@@ -78,8 +78,14 @@ class Runtime:
     """What makes calls, made by `open_runtime`. Any task on its event loop may use it."""
 
     def __init__(
-        self, supervisor: Supervisor, hooks: Hooks, has_config: bool, bookkeeper: Bookkeeper
+        self,
+        supervisor: Supervisor,
+        hooks: Hooks,
+        has_config: bool,
+        bookkeeper: Bookkeeper,
+        store: str,
     ) -> None:
+        self._store = store
         self._bookkeeper = bookkeeper
         self._hooks = hooks
         self._supervisor = supervisor
@@ -395,6 +401,15 @@ def accounts_of(runtime: Runtime) -> frozenset[str]:
     return runtime._supervisor.directory.accounts
 
 
+def store_of(runtime: Runtime) -> str:
+    """The URL of its store, whether that was named or is the default."""
+    return runtime._store
+
+
+def bookkeeper_of(runtime: Runtime) -> Bookkeeper:
+    return runtime._bookkeeper
+
+
 def after_reload(runtime: Runtime, callback: Callable[[], None]) -> None:
     """Call a plain function at each reload, before any waiting call can be sent."""
     runtime._supervisor.after_reload.append(callback)
@@ -479,7 +494,7 @@ async def _opened(
                     await fleet.join()
                 if is_named or has_budgets(loaded):
                     await bookkeeper.open()
-                yield Runtime(supervisor, hooks or Hooks(), config is not None, bookkeeper)
+                yield Runtime(supervisor, hooks or Hooks(), config is not None, bookkeeper, store)
                 if fleet:
                     await fleet.leave()
             finally:
