@@ -64,6 +64,7 @@ class Attempt(Struct, frozen=True):
     key: str | None = None  # the name of the gateway's key that it came with
     user: str | None = None  # the end user whom its request named
     provider_request_id: str | None = None  # for the provider's support
+    request_id: str = ""  # Seawall's own, which all of a call's attempts share
 
     @property
     def cost(self) -> float | None:
@@ -99,6 +100,7 @@ class AgentError(Exception):
     default_subtype: ClassVar[str] = "unknown"
     partial = ""  # the text that a stream had delivered before it failed
     usage = Usage()  # of all the failed call's attempts
+    request_id = ""  # of the failed call, unless it was refused before it began
     _fault: Fault | None = None  # where settling its attempt found another than the usual one
 
     def __init__(

@@ -12,9 +12,8 @@ import anyio
 from msgspec import Struct
 
 from seawall_machines.failures.errors import AgentError, ClosedError, ValidationError
-from seawall_machines.routing.revocation import Revocation
 
-from ..core.calls.revocation import current_revocation
+from ..core.calls.origin import Origin, current_origin as current_revocation, new_request_id
 from ..core.calls.runtime import Runtime, accounts_of, after_reload, check_runtime
 from ..core.config.loading import ConfigSource, load_config
 from ..core.telemetry.propagation import join_trace, leave_trace
@@ -173,7 +172,7 @@ class Handler:
             return await exchange.reply(self._page(exchange, path, access))
 
         caller = access.caller(headers, exchange.peer)
-        options, revocation = caller.options(headers), Revocation()
+        options, revocation = caller.options(headers), Origin(request_id=new_request_id())
         admitted = Admission(caller, headers, exchange.peer, options["request_class"], revocation)
         exchange.admission = admitted
         if self._is_draining:

@@ -29,6 +29,7 @@ class Lease(Applicant):
     meters: tuple[Meter, ...] = ()  # by which an errand counts against a budget
     key_version = 0
     is_accepted = False  # its response began with a status of success
+    provider_request_id: str | None = None
     hedge_after = inf  # the silence at which it is hedged by its class, or by its deadline
     look_after = inf  # and at which to ask the latency model
     outrun_in = inf  # how long the attempt took that answered in its place

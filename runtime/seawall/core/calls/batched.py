@@ -122,7 +122,8 @@ class Batched:
         sent = Attempt(
             self.name, plan.model, "success", plan.policy.name, tags, 0.0, seconds, usage
         )
-        await ledger.announce(replace(sent, dialect=dialect, tenant=plan.demand.tenant))
+        whose = {"tenant": plan.demand.tenant, "request_id": ledger.request_id}
+        await ledger.announce(replace(sent, dialect=dialect, **whose))
         ledger.close("success")
 
     def _charge(self, request: ChatRequest, seen: Usage) -> Usage:

@@ -83,7 +83,7 @@ class Call(Generic[T]):
         return headers
 
     def observe(self, lease: Lease, response: Response) -> None:
-        lease.is_accepted = response.is_success
+        lease.is_accepted, lease.provider_request_id = response.is_success, response.request_id()
         if self.recovery and self.recovery.has_own_key(lease):
             return  # the headers describe the limits of this call's own key, not the endpoint's
         is_wanted = lease.actor.state.group.throttle.wants_headers(lease)

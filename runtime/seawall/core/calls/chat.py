@@ -22,6 +22,7 @@ from ..actors.lease import Lease
 from .call import Call
 from .fixing import Fixable
 from .ledger import Ledger
+from .origin import end_user
 from .payload import ChatPayload
 from .pinning import may_act, pin
 
@@ -33,6 +34,8 @@ class Chat(Fixable[T]):
         request, self.pin = pin(request, ledger.plan, ledger.supervisor.directory)
         Call.__init__(self, ledger, ChatPayload(request, ledger, self.after_answer == "stream"))
         self.request = request
+        if ledger.user is None:
+            ledger.user = end_user(request.body)
 
     def may_act(self, lease: Lease) -> bool:
         return may_act(self.request, lease.actor.state.config)

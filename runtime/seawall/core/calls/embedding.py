@@ -28,6 +28,7 @@ from ..actors.supervisor import Supervisor
 from .fixing import Fixable
 from .ledger import NO_USAGE, Ledger
 from .options import CallKeywords
+from .origin import end_user
 
 _MOST_OPEN = 32  # requests of one call
 
@@ -157,6 +158,8 @@ class Batcher:
                 raise TimeoutError(f"the call did not end within its {options['timeout']:g} s")
             options = options | {"timeout": left}
         self._ledgers.append(ledger := self._new_ledger(options, self._splitter.tokens(span)))
+        ledger.request_id = self._ledgers[0].request_id
+        ledger.user = ledger.user or end_user(self.fields)
         texts = self.texts[span.start : span.stop]
         _, (vectors, _) = await Embedding(ledger, self, texts, on_send).run()
         ledger.close("success")

@@ -14,6 +14,7 @@ from seawall_machines.money.meter import Fate, fate_of
 from seawall_machines.outcome import ANSWERED, Ending, Outcome
 from seawall_machines.records import Usage, plain
 from seawall_machines.routing.plan import Plan
+from seawall_machines.routing.progress import WAITING, LeaseState
 from seawall_machines.routing.routes import Replica
 
 from ..actors.lease import Lease
@@ -22,7 +23,7 @@ from ..telemetry.events import CallEnded
 from ..telemetry.otel import is_traced
 from .hooks import HasHooks, notify_to_the_end
 from .options import CallKeywords
-from .revocation import current_revocation
+from .origin import current_origin, new_request_id
 from .scope import current_scope
 
 NO_USAGE = Usage()
@@ -41,6 +42,10 @@ _LAST_WORDS = 5.0  # how long `post_attempt` may hold up a cancelled caller
 
 
 class Ledger:
+    key: str | None = None
+    user: str | None = None
+    first_content: float | None = None
+
     def __init__(
         self,
         supervisor: Supervisor,
@@ -51,7 +56,13 @@ class Ledger:
     ) -> None:
         self.supervisor = supervisor
         self.plan = plan
-        plan.revocation = current_revocation.get()
+        plan.revocation = origin = current_origin.get()
+        if origin:
+            self.request_id, self.key, self.user = origin.request_id, origin.key, origin.user
+            if origin.calls is not None:
+                origin.calls.append(self)
+        else:
+            self.request_id = new_request_id()
         self.operation = operation
         self.options = options
         self.runtime = runtime
@@ -70,6 +81,11 @@ class Ledger:
     def withdraw(self, lease: Lease) -> None:
         self.leases.remove(lease)
         self.supervisor.forget(lease)
+
+    def end_unsent(self, error: AgentError) -> None:
+        for lease in self.leases:
+            if lease.state in (WAITING, LeaseState.GRANTED):
+                self.supervisor.interrupt(lease, Ending.ABANDONED, error)
 
     def settle(
         self,
@@ -133,6 +149,10 @@ class Ledger:
             sent.fixes if sent else (),
             sent.dropped if sent else (),
             demand.tenant,
+            self.key,
+            self.user,
+            lease.provider_request_id,
+            self.request_id,
         )
         if fate:
             lease.billed = charge
@@ -178,6 +198,9 @@ class Ledger:
                 self.tags,
                 error=why,
                 tenant=self.plan.demand.tenant,
+                key=self.key,
+                user=self.user,
+                request_id=self.request_id,
             )
         )
 
@@ -187,7 +210,8 @@ class Ledger:
         if self.attempts or len(plan.refusals) > 1:
             for endpoint, why in plan.refusals.items():
                 self.skip(endpoint, why)
-        return error.replace(attempts=tuple(self.attempts), partial=partial, usage=self.usage)
+        attempts, id = tuple(self.attempts), self.request_id
+        return error.replace(attempts=attempts, partial=partial, usage=self.usage, request_id=id)
 
     @property
     def usage(self) -> Usage:
@@ -201,7 +225,6 @@ class Ledger:
         outcome: Literal["success", "failure", "cancelled"],
         error: AgentError | None = None,
         finish_reason: str | None = None,
-        first_content: float | None = None,
     ) -> None:
         plan, supervisor = self.plan, self.supervisor
         if not (supervisor.listeners or supervisor.tracer or is_traced()):
@@ -216,10 +239,11 @@ class Ledger:
             tuple(self.attempts),
             error,
             finish_reason,
-            first_content,
+            self.first_content,
             plan.demand.tenant,
             plan.demand.prompt_tokens,
             plan.demand.output_limit or None,
+            self.request_id,
         )
         supervisor.emit(ended)
         if supervisor.tracer:

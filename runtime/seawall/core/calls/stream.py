@@ -32,12 +32,13 @@ _FORGOTTEN = 3600.0  # a stream with no deadline, left unread this long, loses i
 
 
 class Stream:
-    """A streamed answer. Resumable it waits for content, and any task may then read or close it."""
+    """A streamed answer. Opening it waits for content, and any task may then read or close it."""
 
     # Who began the answer, once it is open. After a break, `reply` says who ended it.
     endpoint: str
     model: str
     dialect: Dialect
+    request_id: str
 
     def __init__(self, start: Callable[[], Resumable]) -> None:
         # The runtime refers only to the flow, so this object goes when its caller lets go of it.
@@ -55,7 +56,7 @@ class Stream:
         """Send the call, and wait for its first content. `async with` does this for you."""
         await (flow := self._flow).open()
         self.endpoint, self.model, self.dialect = flow.endpoint, flow.model, flow.dialect
-        self.arrived = flow.arrived
+        self.arrived, self.request_id = flow.arrived, flow._call.ledger.request_id
         return self
 
     async def aclose(self) -> None:
@@ -95,7 +96,6 @@ class _Flow:
         self.arrived: deque[Delta] = deque()  # and not yet taken
         self.reply: Reply | None = None
         self._error: AgentError | None = None
-        self._first_content = 0.0
         self._waited = 0.0  # on the endpoint, as against on the reader
         self._silence = 0.0  # of that, since the last output: pings do not end it
         self._is_paused = False  # its endpoint will learn how long this silence was
@@ -114,7 +114,7 @@ class _Flow:
         endpoint = lease.actor.state
         self.endpoint, self.model = endpoint.name, endpoint.config.model
         self.dialect, self.arrived = self._reader.dialect, self._reader.pending
-        self._first_content = self._read_at - lease.demand.began
+        self._call.ledger.first_content = self._read_at - lease.demand.began
         await self._watch(lease)
 
     async def _run(self) -> Lease:
@@ -238,7 +238,7 @@ class _Flow:
             await call.report_failure(lease, outcome, is_final=is_at_limit)
         except BaseException:
             call.state = CALL[call.state, "end"]
-            call.ledger.close("cancelled", None, None, self._first_content)
+            call.ledger.close("cancelled")
             raise
         if is_at_limit:
             return self._end_at_limit(attempt)
@@ -338,12 +338,12 @@ class _Flow:
         ledger = self._call.ledger
         if self.reply:
             self._call.signed(self._lease, self.reply)
-            ledger.close("success", None, self.reply.finish_reason, self._first_content)
+            ledger.close("success", None, self.reply.finish_reason)
         elif self._error and attempt.error:
             self._error = ledger.final_error(self._error, self._error.partial)
-            ledger.close("failure", self._error, None, self._first_content)
+            ledger.close("failure", self._error)
         else:
-            ledger.close("cancelled", None, None, self._first_content)
+            ledger.close("cancelled")
 
 
 def _being_read() -> ValidationError:

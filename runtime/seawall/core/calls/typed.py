@@ -75,5 +75,5 @@ async def generate_typed(
             break
         left = timeout and max(began + timeout - anyio.current_time(), 1e-9)
     invalid = InvalidAnswerError(why, turns_of(request), spent.usage, number)
-    invalid.attempts = spent.attempts
+    invalid.attempts, invalid.request_id = spent.attempts, reply.request_id
     raise invalid

@@ -25,6 +25,7 @@ class CallEnded(Struct, frozen=True):
     tenant: str | None = None
     prompt_tokens: int = 0  # as estimated before it was sent
     max_tokens: int | None = None
+    request_id: str = ""
 
 
 Event = StateChanged | Attempt | CallEnded

@@ -124,6 +124,11 @@ class Reply(Struct, omit_defaults=True):
         return self.usage.cost
 
     @property
+    def request_id(self) -> str:
+        """The call's id, which is also on its attempts, its events and its spans."""
+        return self.attempts[-1].request_id if self.attempts else ""
+
+    @property
     def output(self) -> Any:
         """The answer as a value of the call's `output` type, or None if it has none."""
         return None

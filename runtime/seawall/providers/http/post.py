@@ -16,6 +16,8 @@ CONNECT_TIMEOUT = 5.0
 
 _HEADER = re.compile(r"\n([!-9;-~]+):[ \t]*(.*[^ \t\r\n])?")
 _ENCODING = re.compile(rb"\n(?i:content-encoding):(.*)")
+# OpenAI's name, which most servers share, and Anthropic's, Azure's and Amazon's.
+_REQUEST_ID = re.compile(rb"\n(?i:(?:x-|apim-|x-amzn-)?request-?id):[ \t]*([\w.:=/+-]{1,128})")
 
 Origin = tuple[str, bytes, int | None]  # a URL's scheme, host and port
 
@@ -78,6 +80,10 @@ class Response(Struct, eq=False, kw_only=True):
         """How the bytes of `read` are compressed, if they are."""
         found = _ENCODING.findall(self.head)
         return found[-1].strip().lower() if found else b""
+
+    def request_id(self) -> str | None:
+        found = _REQUEST_ID.search(self.head)
+        return found[1].decode() if found else None
 
     def whole(self) -> bytes | None:
         """The body, if it came with the headers and is ready for use. That closes the response."""

@@ -52,6 +52,11 @@ class Embeddings(Struct):
         """The endpoint that answered last. Replicas may have shared the work."""
         return next((a.endpoint for a in reversed(self.attempts) if a.outcome == "success"), "")
 
+    @property
+    def request_id(self) -> str:
+        """The call's id, which is also on its attempts, its events and its spans."""
+        return self.attempts[-1].request_id if self.attempts else ""
+
     def tolist(self) -> list[list[float]]:
         """The vectors as plain lists of floats."""
         return [vector.tolist() for vector in self.vectors]
