@@ -19,6 +19,7 @@ from msgspec.structs import astuple
 from ..config import Budget
 from ..failures.errors import BudgetError
 from ..ticket import Ticket
+from .balance import Balance
 from .meter import Meter, Quote
 from .standing import DUST, Ask, Standing, to_restore
 
@@ -58,6 +59,7 @@ class BudgetState:
         self.open: dict[Ticket, Reservation] = {}
         self.clearance = GO  # on the first call that waits
         self.trouble = ""  # why the store does not answer
+        self.ends_at = inf  # its period, in seconds since the epoch
         self._tuning = tuning
         self._standing: Standing | None = None
         self._period = self._asked_period = ""
@@ -84,6 +86,16 @@ class BudgetState:
     def is_uncovered(self) -> bool:
         """Whether a kill would now lose spending that has been settled."""
         return self._cover < -DUST
+
+    def is_fresh(self, now: float) -> bool:
+        return now - self._heard_at <= self._tuning.fresh
+
+    def balance(self) -> Balance | None:
+        """As the store last told it, with what this process has spent since."""
+        if self._standing is None:
+            return None
+        usd, left = self.budget.usd, self.budget.usd - self.spent
+        return Balance(usd, self.budget.per, self.spent, left if left > DUST else 0.0, self.ends_at)
 
     def change(self, budget: Budget) -> None:
         if budget != self.budget:
@@ -118,7 +130,7 @@ class BudgetState:
         is_covered = quote.likely <= self._cover + DUST
         if needed <= min(self.credit, left) and left > DUST and is_covered:
             return GO
-        if self._standing is None or now - self._heard_at > self._tuning.fresh:
+        if self._standing is None or not self.is_fresh(now):
             return ASK
         if left <= DUST or quote.least > left + DUST:
             return Clearance.SPENT

@@ -14,6 +14,7 @@ from math import inf
 import anyio
 
 from seawall_machines.failures.errors import AgentError, Attempt, StoreError
+from seawall_machines.money.balance import Balance
 from seawall_machines.money.budget import BudgetState, Clearance
 from seawall_machines.money.dollars import dollars
 from seawall_machines.records import Usage
@@ -32,6 +33,7 @@ _ROUND = 1.0  # between looks at idle budgets, which would show that the store h
 _AT_A_TIME = 50  # of those
 _COVERING = 1.0  # the most that an answer waits for its cost to be stored
 _RETRY = 0.5
+_PATIENCE = 1.5  # a store that has not answered for this long is away
 _SETTLING = 0.25  # at closing, for the attempts that were cut off
 _LAST_REPORT = 5.0
 _LOST = "the store had lost %s that the tenant %r spent in %s, which is being restored"
@@ -54,6 +56,8 @@ class Bookkeeper:
         self._reported = anyio.Event()
         self._unseen: list[BudgetState] = []  # in this round of the idle ones
         self._look_at, self._sees_all = 0.0, False
+        self._wanted: set[BudgetState] = set()  # for their balances
+        self._asked_at = inf
         self.known_as = ""  # by the store itself
 
     async def open(self) -> None:
@@ -98,6 +102,33 @@ class Bookkeeper:
     @property
     def is_open(self) -> bool:
         return self._store is not None
+
+    @property
+    def is_well(self) -> bool:
+        """False while the store fails or hangs."""
+        return not self._failure and self._supervisor.timers.now() < self._asked_at + _PATIENCE
+
+    async def balance(self, tenant: str) -> Balance | None:
+        """None if it has no budget. Raises `StoreError` rather than give an old figure."""
+        if (budget := self._budget_of(tenant)) is None:
+            return None
+        with anyio.move_on_after(2 * _PATIENCE):
+            while not budget.is_fresh(self._supervisor.timers.now()) and self.is_well:
+                self._wanted.add(budget)
+                self.hurry()
+                await self._reported.wait()
+        if not budget.is_fresh(self._supervisor.timers.now()):
+            raise StoreError("the store of spending does not answer", retry_after=1.0)
+        return budget.balance()
+
+    def balances(self) -> dict[str, Balance]:
+        """As they were last heard, with no IO."""
+        heard = ((name, each.balance()) for name, each in self._tenants.budgets.items())
+        return {name: balance for name, balance in heard if balance and self._budget_of(name)}
+
+    def _budget_of(self, tenant: str) -> BudgetState | None:
+        listed = self._supervisor.directory.config.tenants.get(tenant)
+        return self._tenants.budgets[tenant] if listed and listed.budget else None
 
     async def flush(self) -> None:
         if self._store:
@@ -186,10 +217,15 @@ class Bookkeeper:
         async with self._reporting:
             # One that failed may have been stored, so it goes again just as it was.
             report, budgets = self._unsent = self._unsent or self._next_report()
-            standings = await store.exchange(report) if report.rows or budgets else []
+            self._asked_at = self._supervisor.timers.now()
+            try:
+                standings = await store.exchange(report) if report.rows or budgets else []
+            finally:
+                self._asked_at = inf
             self._unsent, now = None, self._supervisor.timers.now()
             for budget, request, standing in zip(budgets, report.requests, standings, strict=True):
-                if lost := budget.hear(standing, _end_of(request.period) - time.time(), now):
+                budget.ends_at = _end_of(request.period)
+                if lost := budget.hear(standing, budget.ends_at - time.time(), now):
                     logger.error(_LOST, dollars(lost), budget.tenant, request.period)
                     self.hurry()
                 if actor := self._tenants.actors.get(budget.tenant):
@@ -209,6 +245,7 @@ class Bookkeeper:
             self._unseen = self._unseen or [*self._tenants.budgets.values()]
             due, self._unseen = self._unseen[:_AT_A_TIME], self._unseen[_AT_A_TIME:]
             self._look_at = now + _IDLE
+        due, self._wanted = [*dict.fromkeys([*due, *self._wanted])], set()
         return [each for each in due if not each.is_active]
 
     def _next_report(self) -> tuple[Report, list[BudgetState]]:
