@@ -61,20 +61,33 @@ def is_traced() -> bool:
     return "opentelemetry" in sys.modules
 
 
+def tracer_provider() -> Any:
+    return _provider("opentelemetry.trace", "get_tracer_provider")
+
+
+def meter_provider() -> Any:
+    return _provider("opentelemetry.metrics", "get_meter_provider")
+
+
+def report_levels() -> None:
+    """Without this, the gauges would begin only when the first call ends."""
+    _instruments()
+
+
 class Telemetry:
     def __init__(
         self, config: Callable[[], Config], states: Callable[[], list[EndpointState]]
     ) -> None:
         self._config, self.states = config, states
         _runtimes.add(weakref.ref(self, _runtimes.discard))
-        _instruments()  # levels are reported even before the first call ends
+        report_levels()
 
     def hear(self, event: Event) -> None:
         if type(event) is Attempt or not is_traced():
             return
         instruments = _instruments()
         if isinstance(event, CallEnded):
-            provider = _provider("opentelemetry.trace", "get_tracer_provider")
+            provider = tracer_provider()
             if provider or instruments:
                 call = _call_attributes(event)
                 sent = [each for each in event.attempts if each.outcome != "skipped"]
@@ -167,7 +180,7 @@ def _trace(
 
 
 def _instruments() -> _Instruments | None:
-    provider = _provider("opentelemetry.metrics", "get_meter_provider")
+    provider = meter_provider()
     return _instruments_of(provider) if provider else None
 
 
