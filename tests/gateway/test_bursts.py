@@ -28,7 +28,7 @@ def test_a_busy_loop_accepts_a_burst_in_a_few_turns():
                     time.sleep(0.01)  # the other calls' work
                     await asyncio.sleep(0)
                     turns += 1
-                server.stop()
+                await server.stop()
                 await serving
         return turns
 

@@ -16,6 +16,7 @@ from seawall_machines.failures.errors import AgentError, ValidationError
 
 from ..core.calls.runtime import open_runtime
 from ..core.config.loading import load_config
+from ..core.telemetry.exporting import exporting
 from ..gateway.access import Access, is_loopback
 from ..gateway.handler import Handler
 from ..gateway.process import room_for_connections, tune_memory
@@ -27,6 +28,7 @@ from .terminal import safe, tell
 logger = logging.getLogger("seawall.serve")
 
 PORT = 4141
+STOP_DELAY = 8.0  # HAProxy's checks take up to 6 s to notice, and `docker stop` kills after 10
 
 
 def serve(
@@ -36,6 +38,7 @@ def serve(
     port: int = PORT,
     store: Annotated[str | None, Parameter(env_var="SEAWALL_STORE")] = None,
     grace: float = 25.0,
+    stop_delay: float | None = None,
     trace: Path | None = None,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs from your endpoints.
@@ -55,23 +58,46 @@ def serve(
         redis:// URL, through which several gateways share their limits and budgets.
     grace
         Seconds that calls get to finish after SIGTERM.
+    stop_delay
+        For how many of those it still takes new connections, while /readyz fails. By default 8,
+        or 0 on loopback if nothing has asked for /readyz. Ctrl-C skips it.
     trace
         Add each call's time and size to this CSV file, for `seawall bench` to replay.
     """
     if not grace >= 0:
         raise ValidationError(f"grace must be a number of seconds, not {grace!r}")
+    if stop_delay is not None and not 0 <= stop_delay <= grace:
+        raise ValidationError(
+            f"--stop-delay is part of --grace, so must be from 0 to {grace:g}, not {stop_delay:g}"
+        )
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])
     logger.setLevel(logging.INFO)
-    with listen(host, port) as listener:
+    with listen(host, port) as listener, exporting("seawall-gateway"):
         options = {"use_uvloop": bool(find_spec("uvloop"))}
-        kept = store or os.fspath(default_store(config))
-        anyio.run(_run, config, listener, kept, grace, trace, backend_options=options)
+        kept = store or _store_beside(config)
+        anyio.run(_run, config, listener, kept, grace, stop_delay, trace, backend_options=options)
+
+
+def _store_beside(config: Path) -> str:
+    store = default_store(config)
+    folder = os.path.dirname(os.path.realpath(store))
+    if os.path.isdir(folder) and not os.access(folder, os.W_OK):
+        raise ValidationError(
+            f"cannot keep the store beside the config, as {folder} is read-only; give --store or"
+            " SEAWALL_STORE a file in a writable folder, or a Redis or Postgres URL"
+        )
+    return store
 
 
 async def _run(
-    path: Path, listener: socket.socket, store: str, grace: float, trace: Path | None
+    path: Path,
+    listener: socket.socket,
+    store: str,
+    grace: float,
+    stop_delay: float | None,
+    trace: Path | None,
 ) -> None:
     address, port = listener.getsockname()[:2]
     config, room = _load(path, address), room_for_connections()
@@ -83,10 +109,17 @@ async def _run(
         tasks.start_soon(keep_secrets, store, secrets, gateway.use_secrets)
         server = Server(gateway, lambda: min(room, runtime.config.gateway.max_connections))
 
-        async def stop(seconds: float) -> None:
-            logger.info("stopping; calls under way have %g s to finish", seconds)
-            await gateway.drain(seconds)
-            server.stop()
+        def delay_for_balancer() -> float:
+            if stop_delay is not None:
+                return stop_delay
+            # Kubernetes may send calls and no probe, but not to loopback.
+            may_be_balanced = server.connections.is_probed or not is_loopback(address)
+            return min(STOP_DELAY, grace / 2) if may_be_balanced else 0
+
+        async def stop(seconds: float, delay: float) -> None:
+            taking = f"new connections are taken for {delay:g} s, and " if delay else ""
+            logger.info("stopping; %scalls under way have %g s to finish", taking, seconds)
+            await server.stop(seconds, delay)
 
         async def obey_signals(*, task_status: Any) -> None:
             seconds = grace
@@ -98,7 +131,8 @@ async def _run(
                     if number == signal.SIGHUP:
                         await _reload(gateway, path)
                     else:
-                        tasks.start_soon(stop, seconds)
+                        delay = delay_for_balancer() if number == signal.SIGTERM else 0
+                        tasks.start_soon(stop, seconds, min(delay, seconds))
                         seconds = 0
 
         await tasks.start(obey_signals)

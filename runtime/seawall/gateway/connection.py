@@ -5,6 +5,7 @@ requests in order. A healthy request sets no timer, and its answer takes one wri
 """
 
 import asyncio
+import select
 from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import lru_cache
@@ -36,6 +37,8 @@ class Connections(Struct):
     date: str  # for the header
     open: set["Connection"] = set()
     idle: OrderedDict["Connection", float] = field(default_factory=OrderedDict)  # since when
+    is_probed: bool = False  # for readiness, so a balancer is probably in front
+    is_leaving: bool = False  # so each answer asks its client to close the connection
 
     def has_room(self) -> bool:
         """An idle one is closed to make some, or one client's pool could keep all others out."""
@@ -51,7 +54,13 @@ class Connections(Struct):
 
     def close_idle(self, before: float) -> None:
         while self.idle and next(iter(self.idle.values())) < before:
-            self.idle.popitem(last=False)[0].close()
+            self.idle.popitem(last=False)[0].close_if_unused()
+
+    def close_quiet(self, before: float) -> None:
+        """As `close_idle`, and also those that have never sent a request."""
+        for connection in list(self.open):
+            if self.idle.get(connection, connection.opened_at) < before:
+                connection.close_if_unused()
 
 
 class Connection(asyncio.Protocol):
@@ -63,6 +72,7 @@ class Connection(asyncio.Protocol):
         self._handler, self._others = handler, others
         self._loop = asyncio.get_running_loop()
         self._now = self._loop.time
+        self.opened_at = self._now()
         self._requests: deque[_Request] = deque()  # the first is the one being answered
         self._arriving: _Request | None = None  # from the end of its head to the end of its body
         self._url = bytearray()
@@ -106,6 +116,15 @@ class Connection(asyncio.Protocol):
         if not self.transport.is_closing():
             self.transport.close()
             self._await_reading()
+
+    def close_if_unused(self) -> None:
+        """Not if any of a request has come, even if it is still unread in the kernel."""
+        if self._requests or self._arriving or self._head_size or self.transport.is_closing():
+            return
+        unread = select.poll()
+        unread.register(self.transport.get_extra_info("socket"), select.POLLIN)
+        if not unread.poll(0):
+            self.close()
 
     # Parsing.
 
@@ -179,6 +198,8 @@ class Connection(asyncio.Protocol):
             keeps_alive=is_modern and parser.should_keep_alive(),
         )
         self._requests.append(request)
+        if request.path.endswith("/readyz"):
+            self._others.is_probed = True
 
     def on_body(self, piece: bytes) -> None:
         self._head_size = 0
@@ -223,6 +244,10 @@ class Connection(asyncio.Protocol):
         fields = "\r\n".join(map(": ".join, response.headers.items()))
         status, date = _STATUS_LINES[response.status], self._others.date
         return f"{status}\r\ndate: {date}\r\n{fields}\r\n{framing}\r\n".encode()
+
+    def is_last(self, request: "_Request") -> bool:
+        """A close while more is on its way would reset the connection, and lose the answer."""
+        return self._others.is_leaving and request.is_whole and len(self._requests) == 1
 
     def finish(self, request: "_Request") -> None:
         self._requests.popleft()
@@ -343,6 +368,8 @@ class _Request(Exchange, kw_only=True):
             framing = "transfer-encoding: chunked\r\n" if self._is_chunked else ""
         if not self.is_whole and self._awaits_invitation():
             self.keeps_alive = False  # there is no telling whether the body will still come
+        elif self.connection.is_last(self):
+            self.keeps_alive = False
         return framing if self.keeps_alive else f"{framing}connection: close\r\n"
 
     async def _notice_leaving(self) -> None:

@@ -2,10 +2,13 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from email.utils import formatdate
 from functools import partial
+from math import inf
+
+import anyio
 
 from seawall_machines.failures.errors import ValidationError
 
@@ -14,6 +17,7 @@ from .exchange import PIECE_SECONDS
 from .handler import Handler
 
 IDLE_SECONDS = 75  # longer than load balancers and clients keep an idle connection
+_QUIET_SECONDS = 1.0  # the same while it stops; a busy client would send into the close
 _TICK = 0.1  # seconds
 _BACKLOG = 8192
 _UNSENT_BYTES = 128 * 1024  # that the kernel takes; it would take megabytes, and hide a slow reader
@@ -50,33 +54,62 @@ def _accept_all(listener: socket.socket) -> Iterator[socket.socket]:
 class Server:
     def __init__(self, handler: Handler, max_connections: Callable[[], int]) -> None:
         self.connections = Connections(max_connections, formatdate(usegmt=True))
+        self._handler = handler
         self._new_connection = partial(Connection, handler, self.connections)
-        self._is_stopped = False
+        self._accepts_until = inf
+        self._is_accepting, self._is_stopped = True, False
 
-    def stop(self) -> None:
-        """Make `serve` return. Drain the handler first, as this closes every connection."""
+    async def stop(self, grace: float = 0, delay: float = 0) -> None:
+        """Fail the probe of readiness, stop accepting after `delay`, and then make `serve` return.
+
+        No call is refused until `grace` is over, as a balancer may not send it elsewhere. Both
+        times count from now. Call it again, with less, to hurry.
+        """
+        self._handler.leave()
+        self.connections.is_leaving = True
+        self._accepts_until = min(self._accepts_until, anyio.current_time() + delay)
+        with anyio.move_on_after(grace):
+            while self._is_accepting or self.connections.open:
+                await asyncio.sleep(_TICK)
+        await self._handler.drain(min(grace, _TICK))
         self._is_stopped = True
 
     async def serve(self, listener: socket.socket) -> None:
         loop, connections = asyncio.get_running_loop(), self.connections
-        listener.setblocking(False)
-        server = await loop.create_server(self._new_connection, sock=listener, backlog=_BACKLOG)
         try:
+            await self._accept(listener)
             while not self._is_stopped:
-                connections.date = formatdate(usegmt=True)
-                connections.close_idle(before=loop.time() - IDLE_SECONDS)
-                await self._accept_waiting(listener)
-                await asyncio.sleep(_TICK)
+                connections.close_quiet(before=loop.time() - _QUIET_SECONDS)
+                await self._tick()
         finally:
-            server.close()
             for connection in list(connections.open):
                 connection.close()
         given_up_at = loop.time() + PIECE_SECONDS
         while connections.open and loop.time() < given_up_at:  # for the ends of their answers
             await asyncio.sleep(_TICK)
 
-    async def _accept_waiting(self, listener: socket.socket) -> None:
-        """uvloop accepts one connection a turn, so on a busy loop a burst would wait very long."""
+    async def _accept(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+        server = await loop.create_server(self._new_connection, sock=listener, backlog=_BACKLOG)
+        try:
+            while loop.time() < self._accepts_until:
+                self.connections.close_idle(before=loop.time() - IDLE_SECONDS)
+                # uvloop accepts one connection a turn, so on a busy loop a burst would wait long.
+                await self._open(_accept_all(listener))
+                await self._tick()
+            last = list(_accept_all(listener))  # the close would reset them
+        finally:
+            server.close()
+        await self._open(last)
+        await asyncio.sleep(_TICK / 10)  # for those that the loop itself was opening
+        self._is_accepting = False
+
+    async def _open(self, clients: Iterable[socket.socket]) -> None:
         connect = asyncio.get_running_loop().connect_accepted_socket
-        opened = (connect(self._new_connection, client) for client in _accept_all(listener))
+        opened = (connect(self._new_connection, client) for client in clients)
         await asyncio.gather(*opened, return_exceptions=True)  # a client may have left
+
+    async def _tick(self) -> None:
+        self.connections.date = formatdate(usegmt=True)
+        await asyncio.sleep(_TICK)
