@@ -19,6 +19,7 @@ _COMMANDS = {
     "ask": "Stream an answer from your endpoints.",
     "check": "Validate the config and try each endpoint.",
     "serve": "Serve your endpoints as a gateway, for clients in any language.",
+    "keys": "Create, list and revoke the gateway's keys.",
     "top": "Watch a running gateway.",
     "run": "Answer every row of a table, or every line of a file of prompts.",
     "worker": "Run queued agent jobs.",

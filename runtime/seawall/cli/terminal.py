@@ -21,14 +21,20 @@ _UNITS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _SPAN = r"(\d+(?:\.\d+)?) ?([dhms]) ?"
 
 
+def span_in(text: str) -> float | None:
+    """The seconds in a time such as 1d12h, or None if it is not one."""
+    if not re.fullmatch(f"(?:{_SPAN})+", text.lower()):
+        return None
+    return sum(float(count) * _UNITS[unit] for count, unit in re.findall(_SPAN, text.lower()))
+
+
 def seconds_in(within: str | None) -> float | None:
     if within is None:
         return None
-    if not re.fullmatch(f"(?:{_SPAN})+", within.lower()):
+    if (seconds := span_in(within)) is None:
         raise ValidationError(
             f"--within takes a time such as 12h, 90m or 1d12h, not {within!r:.60}"
         )
-    seconds = sum(float(count) * _UNITS[unit] for count, unit in re.findall(_SPAN, within.lower()))
     if not 0 < seconds <= LONGEST_WITHIN:
         raise ValidationError(f"--within must be positive, and at most 30d, not {within!r:.60}")
     return seconds

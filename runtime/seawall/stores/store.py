@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:  # a plain call should not pay to import them
     from .jobs import JobStore
+    from .keys import KeyStore
     from .spending import SpendingStore
 
 # It is given the secrets that are known here, and a new one for if nobody has any. It puts those
@@ -30,7 +31,7 @@ class SharedLimits(Protocol):
 
 
 class Store(ABC):
-    """One place for jobs, spending, the gateway's secrets and a fleet's limits."""
+    """One place for jobs, spending, the gateway's keys and secrets, and a fleet's limits."""
 
     url: str  # opens the same store from any working directory; it may hold a password
     is_shared: bool  # whether any other process could reach it
@@ -46,6 +47,10 @@ class Store(ABC):
     @abstractmethod
     def spending(self) -> AbstractAsyncContextManager[SpendingStore]:
         """The records of spending, and the credit that budgets draw on."""
+
+    @abstractmethod
+    def keys(self) -> AbstractAsyncContextManager[KeyStore]:
+        """The gateway's keys. Opening them reaches nothing, so it makes no store."""
 
     @abstractmethod
     def secrets(self) -> AbstractAsyncContextManager[SyncSecrets]:

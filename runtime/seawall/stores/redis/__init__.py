@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from ..store import KEPT_SECRETS, SharedLimits, Store, SyncSecrets
 from .address import Address  # first, as it says what to install
 from .jobs import RedisJobs
+from .keys import RedisKeys
 from .script import RedisScript
 from .spending import RedisSpending
 
@@ -30,6 +31,11 @@ class RedisStore(Store):
     async def spending(self) -> AsyncIterator[RedisSpending]:
         async with self._connected("spending.lua") as script:
             yield RedisSpending(script)
+
+    @asynccontextmanager
+    async def keys(self) -> AsyncIterator[RedisKeys]:
+        async with self._connected("keys.lua") as script:
+            yield RedisKeys(script)
 
     @asynccontextmanager
     async def secrets(self) -> AsyncIterator[SyncSecrets]:
