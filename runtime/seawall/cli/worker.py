@@ -6,6 +6,7 @@ import logging
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,7 @@ from cyclopts import Parameter
 from seawall_machines.failures.errors import AgentError, ValidationError
 
 from ..core.calls.runtime import Runtime, open_runtime
+from ..core.telemetry.exporting import exporting
 from ..durability.workers import failures
 from ..durability.workers.queue import open_queue
 from ..durability.workers.worker import GRACE, Worker
@@ -50,7 +52,7 @@ def worker(
         MODULE:NAME of a function that takes the runtime and gives a dict of agents, workflows and
         schedules by name. Without it, the worker runs model calls only.
     store
-        A SQLite file, or a redis:// URL, through which workers also share their endpoints' limits.
+        A SQLite file, or a Redis or Postgres URL, through which workers also share their limits.
     config
         By default, seawall.toml.
     concurrency
@@ -81,7 +83,7 @@ def worker(
     logging.basicConfig(handlers=[handler])
     logger.setLevel(logging.INFO)
 
-    async def serve() -> None:
+    async def serve(at_exit: ExitStack) -> None:
         # Unless a store is named, budgets stay where other programs on this config keep them.
         named = None if store == DEFAULT_STORE else store
         opening = open_runtime(find_config(config), store=named, trace=trace)
@@ -98,6 +100,8 @@ def worker(
                 status_port=status_port,
                 status_host=status_host,
             )
+            # Only now, since the first provider stays, and the module may have set its own.
+            at_exit.enter_context(exporting("seawall-worker"))
             working.interrupts = ()  # SIGINT is handled here, so any such error is a job's own
             async with anyio.create_task_group() as tasks:
                 await tasks.start(stop_on_signals, working.stop, grace)
@@ -106,7 +110,8 @@ def worker(
                 await working.run()
                 tasks.cancel_scope.cancel()
 
-    anyio.run(serve, backend=loop)
+    with ExitStack() as at_exit:
+        anyio.run(serve, at_exit, backend=loop)
 
 
 async def stop_on_signals(stop: Callable[[float], None], grace: float, *, task_status: Any) -> None:

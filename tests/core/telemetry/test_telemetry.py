@@ -50,7 +50,7 @@ async def test_a_call_is_a_span_under_the_callers_with_one_for_each_attempt(virt
     endpoints = {"b": {"upstream_model": "big"}}
     async with running(providers, endpoints=endpoints, fallback=NO_RETRY) as runtime:
         with otel.tracer.start_as_current_span("request"):
-            await runtime.generate("Hi", model="a")
+            reply = await runtime.generate("Hi", model="a")
     failed, answered, call, request = otel.spans()
     assert call.parent == request.context and failed.parent == answered.parent == call.context
     assert [(span.name, seconds(span), span.status.is_ok) for span in (call, failed, answered)] == [
@@ -74,6 +74,7 @@ async def test_a_call_is_a_span_under_the_callers_with_one_for_each_attempt(virt
         "seawall.endpoint": "b",
         "seawall.outcome": "success",
         "seawall.request_class": "foreground",
+        "seawall.request_id": reply.request_id,
     }
 
 

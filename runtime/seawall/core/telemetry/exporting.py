@@ -93,6 +93,8 @@ def _configure(service: str) -> None:
     with _environment(settings):
         _OTelSDKConfigurator().configure(exporter_args_map=consoles)  # type: ignore[no-untyped-call]
     report_levels()
+    # Or any client could fill the log, with a malformed `tracestate`.
+    logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
 
 
 def _check_exporter(signal: str) -> None:

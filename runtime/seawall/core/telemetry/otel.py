@@ -151,10 +151,14 @@ def _trace(
 
     ended = time.time_ns()
     began = ended - int(call.latency * 1e9)
+    key = call.attempts[0].key if call.attempts else None
+    whose = _present(  # on spans alone, as a metric's labels must be few
+        {"seawall.tenant": call.tenant, "seawall.key": key, "seawall.request_id": call.request_id}
+    )
 
     def start(attributes: Attributes, at: float, **options: Any) -> Span:
         name = f"{attributes['gen_ai.operation.name']} {attributes['gen_ai.request.model']}"
-        start_time = began + int(at * 1e9)
+        attributes, start_time = attributes | whose, began + int(at * 1e9)
         span = tracer.start_span(name, attributes=attributes, start_time=start_time, **options)
         if "error.type" in attributes:
             span.set_status(StatusCode.ERROR)
@@ -168,15 +172,22 @@ def _trace(
     context = set_span_in_context(parent)
     for attempt, attributes in attempts:
         span = start(attributes, attempt.started, context=context, kind=SpanKind.CLIENT)
-        details = {  # tokens are on attempts alone, so that a sum over spans is right
+        details = {  # tokens and cost are on attempts alone, so that a sum over spans is right
             **{f"gen_ai.usage.{name}": count(attempt.usage) for name, count in _COUNTS.items()},
             "http.response.status_code": attempt.error.status if attempt.error else None,
             "seawall.fixes": attempt.fixes,
             "seawall.dropped": attempt.dropped,
+            "seawall.provider_request_id": attempt.provider_request_id,
         }
-        span.set_attributes({name: value for name, value in details.items() if value})
+        span.set_attributes(_present(details))
+        if attempt.cost is not None:
+            span.set_attribute("seawall.cost_usd", attempt.cost)
         span.end(min(ended, began + int((attempt.started + attempt.latency) * 1e9)))
     parent.end(ended)
+
+
+def _present(attributes: Attributes) -> Attributes:
+    return {name: value for name, value in attributes.items() if value}
 
 
 def _instruments() -> _Instruments | None:

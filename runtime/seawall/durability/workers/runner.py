@@ -23,6 +23,7 @@ from ...agents.results import AgentResult
 from ...agents.tools.answer import as_json
 from ...core.calls.runtime import Runtime
 from ...core.calls.scope import current_scope
+from ...core.telemetry.propagation import join_trace, leave_trace
 from ...journal.steps import Turn, current_inbox, recall
 from ...providers.apis.conversation import Reply
 from ...stores.jobs import write_of
@@ -85,6 +86,14 @@ class Runner:
         return self._built.get(agent, ())
 
     async def run(self, held: Held) -> Move:
+        trace = join_trace(held.job.trace)
+        try:
+            return await self._run(held)
+        finally:
+            if trace:
+                leave_trace(trace)
+
+    async def _run(self, held: Held) -> Move:
         if held.feed and held.job.request.stream:
             current_listener.set(held.feed.hear)
         workflow = self._agents.get(held.job.request.agent or "")
