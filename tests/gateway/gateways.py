@@ -78,9 +78,9 @@ class Visit:
 
 
 @contextmanager
-def process(folder, *options, command=SEAWALL):
+def process(folder, *options, command=SEAWALL, port=0):
     """`seawall serve` on a free port. The process also has its `url`."""
-    with start(folder, *command, "serve", "--port", "0", *options, **KEYS) as server:
+    with start(folder, *command, "serve", "--port", str(port), *options, **KEYS) as server:
         try:
             server.url = said(server, "serving on").split()[-1]
             yield server
