@@ -20,11 +20,12 @@ def config_for(names, endpoints=None, **sections):
 
 
 @asynccontextmanager
-async def running(providers, hooks=None, **sections):
+async def running(providers, hooks=None, store=None, **sections):
     """Checks on the way out that no lease or response was left open."""
     transport = SimulatedTransport(providers)
     config = config_for(list(providers), **sections)
-    async with seawall.open_runtime(config, hooks=hooks, transport=transport, seed=1) as runtime:
+    opening = seawall.open_runtime(config, hooks=hooks, transport=transport, store=store, seed=1)
+    async with opening as runtime:
         yield runtime
         await anyio.wait_all_tasks_blocked()
         assert [(each.in_flight, each.queued) for each in runtime.statistics().values()] == [

@@ -33,14 +33,15 @@ def bearer(key):
 
 @asynccontextmanager
 async def in_memory(providers, peer="127.0.0.1", secret="s", **sections):
-    """A client with north's key. It also has the `runtime` and the `gateway`."""
+    """A client with north's key. It also has the `runtime`, the `gateway` and its `log`."""
     async with running(providers, **sections) as runtime:
-        gateway = seawall.Gateway(runtime, secret=secret)
+        log = []
+        gateway = seawall.Gateway(runtime, secret=secret, log=lambda s: log.append(json.loads(s)))
         transport = httpx.ASGITransport(gateway, client=(peer, 1))
         async with httpx.AsyncClient(
             transport=transport, base_url="http://localhost", headers=bearer(NORTH)
         ) as client:
-            client.runtime, client.gateway = runtime, gateway
+            client.runtime, client.gateway, client.log = runtime, gateway, log
             yield client
 
 

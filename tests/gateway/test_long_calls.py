@@ -28,7 +28,7 @@ async def test_a_stream_is_never_silent_for_long(virtual_time, path, headers, pi
     async with in_memory({"a": Provider(Answer(["A", "B"], delay=35, chunk_delay=35))}) as client:
         visit = await Visit(client.gateway, path, BODIES[path] | {"stream": True}, headers).run()
     times = [0, *(at for at, _ in visit.pieces)]
-    assert times[-1] >= 70 and max(b - a for a, b in itertools.pairwise(times)) < 10.5
+    assert round(times[-1], 6) >= 70 and max(b - a for a, b in itertools.pairwise(times)) < 10.5
     assert visit.pieces[0][1].startswith(ping) and '"B"' in visit.text
 
 

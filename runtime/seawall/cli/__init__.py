@@ -1,6 +1,6 @@
 """The `seawall` command. A subcommand is imported only when it is named, so `--help` is quick.
 
-Each module is one subcommand, but for `terminal`.
+Each module is one subcommand, but for `terminal` and `outputs`.
 """
 
 import io

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +12,6 @@ from typing import Annotated, Any
 import anyio
 from cyclopts import Parameter
 
-from seawall_machines.config import Config
 from seawall_machines.failures.errors import AgentError, ValidationError
 
 from ..core.calls.runtime import open_runtime
@@ -23,7 +23,7 @@ from ..gateway.process import room_for_connections, tune_memory
 from ..gateway.server import Server, listen
 from ..stores.places import default_store
 from ..stores.secret import keep_secrets, secrets_for
-from .terminal import safe, tell
+from .outputs import Outputs, open_outputs
 
 logger = logging.getLogger("seawall.serve")
 
@@ -43,6 +43,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs from your endpoints.
 
+    Each request is recorded on standard output, as a line of JSON.
     SIGTERM or Ctrl-C drains, and a second one hurries. SIGHUP reloads the config.
 
     Parameters
@@ -50,12 +51,12 @@ def serve(
     config
         The endpoints and the tenants.
     host
-        The address to listen on. Any but loopback needs a tenant with a key_env.
+        The address to listen on. Any but loopback needs a key to have been made.
     port
         With 0, any free port.
     store
-        Where spending is kept: a SQLite file, by default seawall.db beside the config, or a
-        redis:// URL, through which several gateways share their limits and budgets.
+        Where spending and keys are kept: a SQLite file, by default seawall.db beside the config, or
+        a redis:// or postgresql:// URL, through which several gateways also share their limits.
     grace
         Seconds that calls get to finish after SIGTERM.
     stop_delay
@@ -70,14 +71,11 @@ def serve(
         raise ValidationError(
             f"--stop-delay is part of --grace, so must be from 0 to {grace:g}, not {stop_delay:g}"
         )
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler])
     logger.setLevel(logging.INFO)
-    with listen(host, port) as listener, exporting("seawall-gateway"):
-        options = {"use_uvloop": bool(find_spec("uvloop"))}
+    with open_outputs() as outputs, listen(host, port) as listener, exporting("seawall-gateway"):
         kept = store or _store_beside(config)
-        anyio.run(_run, config, listener, kept, grace, stop_delay, trace, backend_options=options)
+        run = partial(_run, config, listener, outputs, kept, grace, stop_delay, trace)
+        anyio.run(run, backend_options={"use_uvloop": bool(find_spec("uvloop"))})
 
 
 def _store_beside(config: Path) -> str:
@@ -94,18 +92,26 @@ def _store_beside(config: Path) -> str:
 async def _run(
     path: Path,
     listener: socket.socket,
+    outputs: Outputs,
     store: str,
     grace: float,
     stop_delay: float | None,
     trace: Path | None,
 ) -> None:
     address, port = listener.getsockname()[:2]
-    config, room = _load(path, address), room_for_connections()
+    config, room = load_config(path), room_for_connections()
+    Access(config)  # a bad key is reported before any store is made
     if room < config.gateway.max_connections:
         logger.warning("`ulimit -n` leaves room for only %d connections", room)
     opening = open_runtime(config, store=store, trace=trace)
     async with opening as runtime, anyio.create_task_group() as tasks:
-        gateway = Handler(runtime, secrets := await secrets_for(store))
+        gateway = Handler(runtime, secrets := await secrets_for(store), outputs.records)
+        if not (await gateway.needs_key() or is_loopback(address)):
+            raise ValidationError(
+                f"anyone who can reach {address} could spend your keys; make a key with"
+                " `seawall keys create`, give a tenant a key_env, set require_keys under [gateway],"
+                " or listen on 127.0.0.1"
+            )
         tasks.start_soon(keep_secrets, store, secrets, gateway.use_secrets)
         server = Server(gateway, lambda: min(room, runtime.config.gateway.max_connections))
 
@@ -138,19 +144,9 @@ async def _run(
         await tasks.start(obey_signals)
         tune_memory()
         listener.listen()
-        tell(f"serving on http://{f'[{address}]' if ':' in address else address}:{port}")
+        outputs.tell(f"serving on http://{f'[{address}]' if ':' in address else address}:{port}")
         await server.serve(listener)
         tasks.cancel_scope.cancel()
-
-
-def _load(path: Path, address: str) -> Config:
-    config = load_config(path)
-    if not (Access(config).tenants or is_loopback(address)):
-        raise ValidationError(
-            f"anyone who can reach {address} could spend your keys;"
-            " give a tenant a key_env, or listen on 127.0.0.1"
-        )
-    return config
 
 
 async def _reload(gateway: Handler, path: Path) -> None:
@@ -160,8 +156,3 @@ async def _reload(gateway: Handler, path: Path) -> None:
         logger.error("the config is unchanged: %s", error)
     else:
         logger.info("reloaded the config")
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return safe(super().format(record))

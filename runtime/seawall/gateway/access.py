@@ -1,26 +1,38 @@
 """Who a request comes from, and what that caller may ask for."""
 
 import os
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from hashlib import sha256
 from ipaddress import ip_address
-from typing import Any
+from math import inf
+from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from seawall_machines.config import LONGEST_TENANT, Config, TenantConfig, policies
 from seawall_machines.failures.errors import ValidationError
-from seawall_machines.routing.revocation import Revocation
 
 from ..core.config.loading import key_faults
 from ..providers.apis.codec import Json
 from ..providers.apis.references import Names
+from ..stores.keys import StoredKey, digest_of
+from .labels import TAGS, tags_in
 from .refusals import Refusal
+from .request_log import SHORTEST_KEY
 
-SHORTEST_KEY = 16
 _SESSION_HEADERS = ("x-seawall-session", "x-claude-code-session-id", "session-id")
-_OPTION_HEADERS = frozenset(("x-seawall-request-class", "x-seawall-tenant", *_SESSION_HEADERS))
+_OPTION_HEADERS = frozenset(
+    ("x-seawall-request-class", "x-seawall-tenant", TAGS, *_SESSION_HEADERS)
+)
+
+KeyState = Literal["live", "expired", "revoked"]
+_WHY_DEAD: dict[KeyState, str] = {
+    "live": "this key's tenant is not in the gateway's config",
+    "expired": "this key has expired",
+    "revoked": "this key has been revoked",
+}
 
 
 class Caller(Struct, frozen=True):
@@ -32,6 +44,7 @@ class Caller(Struct, frozen=True):
     rights: TenantConfig = TenantConfig()
     # Where its models are listed: the provider's name for each name that it may use in a request.
     upstream: Mapping[str, str] | None = None
+    key: str | None = None  # its name, or that of its variable
 
     def options(self, headers: Mapping[str, str]) -> dict[str, Any]:
         """The keywords of its call. No others can come from a request."""
@@ -42,7 +55,9 @@ class Caller(Struct, frozen=True):
         tenant = self.tenant or headers.get("x-seawall-tenant") or None
         if tenant and len(tenant) > LONGEST_TENANT:
             raise Refusal(400, f"a tenant's name may have at most {LONGEST_TENANT} characters")
-        options = {"request_class": request_class, "tenant": tenant}
+        options: dict[str, Any] = {"request_class": request_class, "tenant": tenant}
+        if TAGS in headers:
+            options["tags"] = {**tags_in(headers[TAGS])}
         for name in _SESSION_HEADERS:
             if name in headers:
                 return options | {"session": f"{tenant or ''}\n{headers[name]}"}
@@ -71,45 +86,81 @@ class Caller(Struct, frozen=True):
 
 
 class Admission(Struct):
-    """The grounds on which a request was let in, which each reload tests again."""
+    """The grounds on which a request was let in, which each change of access tests again."""
 
     caller: Caller
     headers: Mapping[str, str]
     peer: str | None
     request_class: str
-    revocation: Revocation
     model: str | None = None  # these two, once its body has come
     body: Json = {}
 
 
-class Access:
-    """One config's keys. Only their digests are kept, so a lookup's time tells nothing of a key.
+class DeadKey(Refusal):
+    """The refusal of a key that was once good, whose holder the log can name."""
 
-    What needed a key `before` still does, or taking away the last key would let everyone in.
+    def __init__(self, key: StoredKey, why: str) -> None:
+        super().__init__(401, why)
+        self.key = key
+
+
+class Access:
+    """A config's keys, and a store's. They are looked up by digest, so the time tells nothing.
+
+    `keys` is None while the store's are not known. What needed a key `before` still does, or taking
+    away the last key would let everyone in.
     """
 
-    def __init__(self, config: Config, before: "Access | None" = None) -> None:
-        self.config = config
+    def __init__(
+        self, config: Config, keys: Sequence[StoredKey] | None = (), before: "Access | None" = None
+    ) -> None:
+        self.config, self.keys = config, keys
         self.settings = config.gateway
         self._hosts = {"localhost", *(host.lower() for host in self.settings.hosts)}
         self._models = tuple(dict.fromkeys(each.model for each in config.endpoints.values()))
         self._anyone = Caller(None, self._models, tuple(policies(config.retry_policy)))
-        self._callers: dict[bytes, Caller] = {}
-        for name, tenant in config.tenants.items():
-            if tenant.key_env is not None:
-                digest = self._new_key(f"tenants.{name}.key_env", tenant.key_env)
-                self._callers[digest] = self._caller(name, tenant)
-        self._operator = None
-        if (variable := self.settings.operator_key_env) is not None:
-            self._operator = self._new_key("gateway.operator_key_env", variable)
-        self.tenants = [each.tenant for each in self._callers.values() if each.tenant]
+        self._callers: dict[str, Caller] = {}
+        self._operator: str | None = None
+        if before and before.config is config:  # only a reload reads the variables again
+            self._callers, self._operator = before._in_variables.copy(), before._operator
+        else:
+            self._read_variables()
+        self._in_variables: dict[str, Caller] = self._callers.copy()
+        self.states: dict[str, KeyState] = {}  # of the store's keys
+        self.expires_at = inf  # the next of those
+        self._dead: dict[str, tuple[StoredKey, str]] = {}
+        self._add(keys or (), time.time())
+        self.tenants = [*{each.tenant: None for each in self._callers.values() if each.tenant}]
         self.has_rivals = len(self.tenants) > 1
-        self.needs_key: bool = bool(self._callers or (before and before.needs_key))
+        has_keys = self._callers or keys or self.settings.require_keys
+        self.needs_key: bool = bool(has_keys or (before and before.needs_key))
         self._needs_operator: bool = bool(
             self.needs_key or self._operator or (before and before._needs_operator)
         )
 
-    def _new_key(self, where: str, variable: str) -> bytes:
+    def _read_variables(self) -> None:
+        for name, tenant in self.config.tenants.items():
+            if tenant.key_env is not None:
+                digest = self._new_key(f"tenants.{name}.key_env", tenant.key_env)
+                self._callers[digest] = replace(self._caller(name, tenant), key=tenant.key_env)
+        if (variable := self.settings.operator_key_env) is not None:
+            self._operator = self._new_key("gateway.operator_key_env", variable)
+
+    def _add(self, keys: Sequence[StoredKey], now: float) -> None:
+        listed = self.config.tenants
+        names = {key.tenant for key in keys} & listed.keys()
+        callers = {name: self._caller(name, listed[name]) for name in names}
+        for key in keys:
+            state = self.states[key.digest] = _state_of(key, now)
+            if state == "live" and key.expires is not None:
+                self.expires_at = min(self.expires_at, key.expires)
+            if state == "live" and key.tenant in callers:
+                self._callers[key.digest] = replace(callers[key.tenant], key=key.name)
+            else:
+                self._callers.pop(key.digest, None)  # a variable may hold the same one
+                self._dead[key.digest] = key, _WHY_DEAD[state]
+
+    def _new_key(self, where: str, variable: str) -> str:
         for fault in key_faults(variable):
             raise ValidationError(f"{where}: {fault}")
         key = os.environ[variable].strip()
@@ -118,7 +169,7 @@ class Access:
                 f"{where}: a key needs at least {SHORTEST_KEY} characters;"
                 " make one with `openssl rand -hex 24`"
             )
-        if other := self._callers.get(digest := _digest(key)):
+        if other := self._callers.get(digest := digest_of(key)):
             raise ValidationError(f"{where}: the tenant {other.tenant!r} has the same key")
         return digest
 
@@ -145,15 +196,29 @@ class Access:
 
     def caller(self, headers: Mapping[str, str], peer: str | None) -> Caller:
         if not self.needs_key:
-            _check_is_local(peer)
+            self._check_is_open(peer)
             return self._anyone
-        for key in _keys(headers):
-            if key and (caller := self._callers.get(_digest(key))):
+        for key in keys_in(headers):
+            if key and (caller := self._callers.get(digest_of(key))):
                 return caller
+        for key in keys_in(headers):
+            if key and (dead := self._dead.get(digest_of(key))):
+                raise DeadKey(*dead)
+        self._check_keys_are_known()
         raise Refusal(401, "give a valid key, as a bearer token or in `x-api-key`")
 
+    def _check_keys_are_known(self) -> None:
+        if self.keys is None:
+            raise Refusal(503, "the gateway cannot read its keys from its store")
+
+    def _check_is_open(self, peer: str | None) -> None:
+        """A host that mounts the app may listen anywhere. A Unix socket's peer has no address."""
+        self._check_keys_are_known()
+        if peer and _is_address(peer) and not is_loopback(peer):
+            raise Refusal(403, "with no keys, the gateway serves only its own machine")
+
     def objection(self, admitted: Admission) -> Refusal | None:
-        """Why a request that an earlier config let in may not go on."""
+        """Why a request that was let in earlier may not go on."""
         try:
             self._check_again(admitted)
         except Refusal as refusal:
@@ -176,25 +241,19 @@ class Access:
 
     def check_operator(self, headers: Mapping[str, str], peer: str | None) -> None:
         if not self._needs_operator:
-            _check_is_local(peer)
-        elif self._operator not in [_digest(key) for key in _keys(headers) if key]:
+            self._check_is_open(peer)
+        elif self._operator not in [digest_of(key) for key in keys_in(headers) if key]:
             raise Refusal(401, "this path needs the key in `operator_key_env` under [gateway]")
 
 
-def _digest(key: str) -> bytes:
-    return sha256(key.encode()).digest()
+def _state_of(key: StoredKey, now: float) -> KeyState:
+    return "live" if key.is_live(now) else "expired" if key.revoked is None else "revoked"
 
 
-def _keys(headers: Mapping[str, str]) -> tuple[str | None, str | None]:
+def keys_in(headers: Mapping[str, str]) -> tuple[str | None, str | None]:
     """Some clients send both headers, and a placeholder in one of them."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else None, headers.get("x-api-key")
-
-
-def _check_is_local(peer: str | None) -> None:
-    """A host that mounts the app may listen anywhere. A Unix socket's peer has no address."""
-    if peer and _is_address(peer) and not is_loopback(peer):
-        raise Refusal(403, "with no keys, the gateway serves only its own machine")
 
 
 @lru_cache(256)

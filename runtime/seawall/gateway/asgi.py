@@ -1,7 +1,11 @@
 """The gateway as an ASGI app, for a host's own server."""
 
+import logging
 from collections.abc import Awaitable, Callable, MutableMapping
+from inspect import iscoroutinefunction
 from typing import Any
+
+from seawall_machines.failures.errors import ValidationError
 
 from ..core.calls.runtime import Runtime
 from ..core.config.loading import ConfigSource
@@ -9,6 +13,8 @@ from ..loop import running_loop
 from .calls import Response
 from .exchange import Exchange
 from .handler import Handler
+
+logger = logging.getLogger("seawall.serve")
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -19,11 +25,20 @@ class Gateway:
     """An ASGI app that serves OpenAI's and Anthropic's APIs from a runtime.
 
     Make it, and run it, on that runtime's event loop. `secret` ties providers' stored responses to
-    their tenants. Without one, their ids are good only for as long as this object lives.
+    their tenants. Without one, their ids are good only for as long as this object lives. `log` is
+    handed each request's record, as a line of JSON; it must be a plain function that never blocks.
     """
 
-    def __init__(self, runtime: Runtime, *, secret: str | None = None) -> None:
-        self._handler = Handler(runtime, [secret] if secret else [])
+    def __init__(
+        self,
+        runtime: Runtime,
+        *,
+        secret: str | None = None,
+        log: Callable[[str], object] | None = None,
+    ) -> None:
+        if not (log is None or callable(log)) or iscoroutinefunction(log):
+            raise ValidationError("`log` must be a plain function that takes a line of text")
+        self._handler = Handler(runtime, [secret] if secret else [], log and _HostsLog(log))
         self._now = running_loop().now
 
     async def reload(self, config: ConfigSource) -> None:
@@ -59,6 +74,19 @@ class Gateway:
             send=send,
         )
         await self._handler.serve(exchange)
+
+
+class _HostsLog:
+    def __init__(self, take: Callable[[str], object]) -> None:
+        self._take, self.dropped = take, 0
+
+    def write(self, line: bytes) -> None:
+        try:
+            self._take(line.decode())
+        except Exception:
+            self.dropped += 1
+            if self.dropped == 1:
+                logger.exception("the gateway's `log` failed; later failures are only counted")
 
 
 class _AsgiExchange(Exchange, kw_only=True):

@@ -25,6 +25,7 @@ from .error_responses import body_of, headers_of, status_of
 from .event_stream import EventStream
 
 EMBEDDINGS = "embeddings"
+COST_DIGITS = 12
 
 _OPTION_HEADERS = {
     "request_class": "x-seawall-request-class",
@@ -83,7 +84,16 @@ def failure(error: AgentError, request: Request) -> Response:
 
 
 def error_response(error: AgentError, api: Api | None) -> Response:
-    return Response(status_of(error), headers_of(error), encode(body_of(error, api)))
+    headers = headers_of(error)
+    stamp(headers, error.request_id, error.cost)
+    return Response(status_of(error), headers, encode(body_of(error, api)))
+
+
+def stamp(headers: dict[str, str], request_id: str, cost: float | None = None) -> None:
+    if request_id:
+        headers["x-request-id"] = headers["request-id"] = request_id  # Anthropic's SDK reads that
+    if cost is not None:
+        headers["x-seawall-cost"] = f"{cost:.{COST_DIGITS}f}".rstrip("0").rstrip(".")
 
 
 async def respond(
@@ -164,4 +174,5 @@ def _success(kind: str, source: Reply | Stream | Embeddings, body: bytes | Event
         "x-seawall-model": _header_value(source.model),
         "x-seawall-endpoint": _header_value(source.endpoint),
     }
+    stamp(headers, source.request_id, None if isinstance(source, Stream) else source.cost)
     return Response(200, headers, body)

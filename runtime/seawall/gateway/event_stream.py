@@ -46,6 +46,7 @@ class EventStream:
         self._dialect, self._api = dialect, APIS[dialect]
         self.is_open = self._is_opening = self._relayed = self._ended = False
         self._error: Exception | None = None
+        self.failure: AgentError | None = None  # that it ended with
         self._opening = anyio.CancelScope()
         self._news = anyio.Event()  # a ping, or the end of the opening
         self._first = self._latest = b""  # of what has been sent
@@ -61,7 +62,7 @@ class EventStream:
 
     def fail(self, error: AgentError) -> bytes:
         """The event that ends the stream with this error."""
-        self._ended = True
+        self._ended, self.failure = True, error
         body = body_of(self.reword(error), self._api)
         return self._api.error_event(body, self._first, self._latest)
 

@@ -1,23 +1,29 @@
 """One request's life, on any server: its body, its response, its pings and its client's leaving."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime
 from math import inf
+from typing import Any
 
 import anyio
 from msgspec import Struct
 
 from seawall_machines.failures.errors import AgentError
 
+from ..core.calls.origin import Origin, new_request_id
 from ..providers.apis.api import Api
-from .access import Admission
-from .calls import Response
+from .access import Access, Admission, Caller, DeadKey, keys_in
+from .calls import Response, stamp
 from .event_stream import EventStream
+from .labels import USER, text_in
 from .refusals import Refusal, response_for
+from .request_log import LONGEST_TEXT, RequestRecord
 from .tenant_shares import Share
 
 BODY_SECONDS = 60.0
 PIECE_SECONDS = 5.0  # a client that takes a piece in this time is still reading
 _PIECE = 64 * 1024  # bytes; a server takes a whole write at once, however slow its client
+_UNSET: Any = None
 
 
 class Exchange(Struct, eq=False):
@@ -35,6 +41,10 @@ class Exchange(Struct, eq=False):
 
     scope: anyio.CancelScope | None = None  # that it is answered in
     api: Api | None = None  # the one that its errors are written in
+    origin: Origin = _UNSET  # these three, from when its answering begins
+    record: RequestRecord = _UNSET
+    began: float = 0.0
+    error: AgentError | None = None  # that it ended with
     admission: Admission | None = None
     share: Share | None = None
     events: EventStream | None = None
@@ -58,6 +68,38 @@ class Exchange(Struct, eq=False):
     async def _notice_leaving(self) -> None:
         """Wait for news of the client, and `abandon` the request if it has left."""
         raise NotImplementedError
+
+    def begin(self) -> None:
+        self.origin, self.began = Origin(request_id=new_request_id(), calls=[]), self.now()
+        self.record = RequestRecord(
+            datetime.now(UTC), self.origin.request_id, self.peer, self.method[:16]
+        )
+
+    def identify(self, access: Access) -> Caller:
+        """Who it is from, or else its refusal. Only then is any of its own text recorded."""
+        record, origin, headers = self.record, self.origin, self.headers
+        try:
+            caller = access.caller(headers, self.peer)
+        except DeadKey as refusal:
+            record.tenant, record.key = refusal.key.tenant, refusal.key.name
+            raise
+        record.tenant = caller.tenant
+        record.key = origin.key = caller.key
+        if USER in headers:
+            record.user = origin.user = text_in(headers[USER])[:LONGEST_TEXT] or None
+        if "x-request-id" in headers:
+            record.client_request_id = headers["x-request-id"][:LONGEST_TEXT]
+        return caller
+
+    def concluded(self) -> RequestRecord:
+        record = self.record
+        if self.error:
+            record.note(self.error)
+        elif self.is_abandoned or not self.is_answered:
+            record.outcome = "cancelled"
+        if record.user or record.tags or record.client_request_id or self.error:
+            record.conceal(keys_in(self.headers))
+        return record
 
     async def read(self, limit: int, hold: Callable[[int], None]) -> bytes:
         """The body. `hold` is told the size of each piece, and may refuse it."""
@@ -91,6 +133,8 @@ class Exchange(Struct, eq=False):
 
     async def reply(self, response: Response) -> None:
         self.is_begun, self._sent_at, body = True, self.now(), response.body
+        self.record.status = response.status
+        stamp(response.headers, self.origin.request_id)
         if not isinstance(body, bytes):
             await self._stream(response, body)
         elif len(body) <= _PIECE:
@@ -114,6 +158,7 @@ class Exchange(Struct, eq=False):
                 await self._write(chunk)
             await self._end(b"")
         finally:
+            self.error = events.failure
             await events.aclose()
 
     async def _write(self, chunk: bytes) -> None:
@@ -133,6 +178,7 @@ class Exchange(Struct, eq=False):
     async def fail(self, error: AgentError) -> None:
         if self.is_answered or self.is_abandoned:
             return
+        self.error = error
         if not self.is_begun:
             await self.reply(response_for(error, self.api))
         elif self.events:
@@ -161,7 +207,7 @@ class Exchange(Struct, eq=False):
         if self.share:
             self.share.close()
         self.is_answered = True
-        self.scope = self.admission = self.events = None
+        self.scope = self.admission = self.events = self.error = None
 
     async def watch(self, ping_interval: float) -> None:
         """Run beside the call, to cancel it if the client leaves and to break long silences."""

@@ -5,16 +5,17 @@ import os
 import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from datetime import UTC, datetime
 from functools import partial
 from hashlib import sha256
 
 import anyio
 from msgspec import Struct
 
-from seawall_machines.failures.errors import AgentError, ClosedError, ValidationError
+from seawall_machines.failures.errors import AgentError, ClosedError, StoreError, ValidationError
 
-from ..core.calls.origin import Origin, current_origin as current_revocation, new_request_id
-from ..core.calls.runtime import Runtime, accounts_of, after_reload, check_runtime
+from ..core.calls.origin import Origin, current_origin, end_user, new_request_id
+from ..core.calls.runtime import Runtime, accounts_of, bookkeeper_of, check_runtime
 from ..core.config.loading import ConfigSource, load_config
 from ..core.telemetry.propagation import join_trace, leave_trace
 from ..loop import running_loop
@@ -24,10 +25,13 @@ from ..providers.apis.registry import APIS
 from . import codex, pages
 from .access import Access, Admission, Caller
 from .body_checks import SMALL, check_content_type, checked_body, texts_in
-from .calls import EMBEDDINGS, Response, paths, respond
+from .calls import EMBEDDINGS, Response, paths, respond, stamp
+from .current_access import CurrentAccess
 from .exchange import BODY_SECONDS, Exchange
+from .metrics import metrics_page
 from .reference_checks import check_references
 from .refusals import Refusal, reworded, reworded_for_codex
+from .request_log import LONGEST_TEXT, Lines, RequestLog, RequestRecord
 from .tenant_scope import TenantScope
 from .tenant_shares import Share, Turns
 from .tenant_tags import Tags
@@ -39,6 +43,8 @@ logger = logging.getLogger("seawall.serve")
 _VECTOR_BYTES = 2**15  # about what one embedding comes to in an answer
 _PATROL = 0.05  # seconds; a call that ends sooner is not worth a task to watch it
 _MESSAGES, _RESPONSES = "anthropic", "responses"
+_ROUTINE = ("/healthz", "/readyz", "/metrics", "/statistics")  # logged only when they are refused
+_PAGES = (*_ROUTINE, "/models", "/balance")
 
 
 class _Route(Struct, frozen=True):
@@ -57,12 +63,13 @@ def _routes() -> dict[str, _Route]:
 class Handler:
     """Answers requests from a runtime, on its event loop. With no `secrets`, it makes one up."""
 
-    def __init__(self, runtime: Runtime, secrets: Sequence[str]) -> None:
+    def __init__(self, runtime: Runtime, secrets: Sequence[str], log: Lines | None = None) -> None:
         check_runtime(runtime)
         if not runtime.config.endpoints:
             raise ValidationError("a gateway needs a runtime with a config")
         self._runtime = runtime
-        self._access = Access(runtime.config)
+        self._log = RequestLog(log, runtime.spawn)
+        self._access = CurrentAccess(runtime, self._log, self._revoke)
         self.use_secrets(secrets or [os.urandom(32).hex()])
         self._turns: defaultdict[str | None, Turns] = defaultdict(Turns)
         self._new_scope = running_loop().new_scope
@@ -72,43 +79,37 @@ class Handler:
         self._is_patrolling = self._is_leaving = self._is_draining = False
         self._tally, self._counting = Tally(), Counting(runtime)
         runtime.subscribe(self._tally.hear)
-        after_reload(runtime, self._revoke)
 
     def use_secrets(self, secrets: Sequence[str]) -> None:
         """Make tags with the first of these, and accept those that any of them made."""
         self._secrets = [sha256(each.encode()).digest() for each in secrets]
 
-    def _current_access(self) -> Access:
-        """It follows the runtime's config. While that has a bad key, nobody is let in."""
-        if self._access.config is not self._runtime.config:
-            try:
-                self._access = Access(self._runtime.config, self._access)
-            except ValidationError as error:
-                logger.error("the gateway refuses every request: %s", error)
-                raise Refusal(503, "the gateway's keys are not set up") from None
-            if self._access.needs_key and not self._access.tenants:
-                logger.warning("no tenant has a key now, so the gateway refuses every call")
-        return self._access
+    async def needs_key(self) -> bool:
+        """Whether it does, once the store has been asked. Raises if that has not answered."""
+        await self._access.follower.first_look()
+        if self._access.keys is None:
+            raise self._access.follower.failure or StoreError("the store of keys does not answer")
+        return self._access.get().needs_key
 
-    def _revoke(self) -> None:
-        """End what the new config would not have let in, unless it has been sent."""
-        access: Access | Refusal
-        try:
-            access = self._current_access()
-        except Refusal as refusal:
-            access = refusal
+    def _revoke(self, access: Access | Refusal) -> None:
+        """End what would not now be let in, unless it has been sent."""
         for exchange in self._open:
             if not (admitted := exchange.admission):
                 continue
             if error := access if isinstance(access, Refusal) else access.objection(admitted):
-                admitted.revocation.error = error
+                exchange.origin.revoke(error)
                 if exchange.is_reading:
                     exchange.stop(error)
 
     async def reload(self, config: ConfigSource) -> None:
-        loaded = load_config(config)
-        Access(loaded)  # a bad key must change nothing
-        await self._runtime.reload(loaded)
+        try:
+            Access(loaded := load_config(config))  # a bad key must change nothing
+            await self._runtime.reload(loaded)
+        except AgentError:
+            self._tally.failed_reloads += 1
+            self._tally.stale_config = self._runtime.config
+            self._log.event("reload_failed")
+            raise
 
     def leave(self) -> None:
         """Fail the probe of readiness, and go on serving, so that a balancer has time to notice."""
@@ -136,6 +137,7 @@ class Handler:
             with self._new_scope() as scope:
                 while True:
                     exchange.scope = scope
+                    exchange.begin()
                     self._open.add(exchange)
                     await self._answer(exchange)
                     self._close(exchange)
@@ -158,23 +160,45 @@ class Handler:
     def _close(self, exchange: Exchange) -> None:
         self._open.remove(exchange)
         self._unwatched.discard(exchange)
+        if exchange.record.path not in _ROUTINE or exchange.error:
+            self._log.request(exchange.concluded(), exchange.origin, exchange.began)
         exchange.close()
+
+    def refuse(self, refusal: Refusal, peer: str | None) -> Response:
+        """The answer to what its server could not take for a request."""
+        origin = Origin(request_id=new_request_id(), calls=None)
+        record = RequestRecord(datetime.now(UTC), origin.request_id, peer, status=refusal.status)
+        record.note(refusal)
+        self._tally.refused[refusal.status] += 1
+        self._log.request(record, origin, running_loop().now())
+        error = {"type": "error", "error": {"type": "api_error", "message": refusal.message}}
+        response = pages.json_page(error, refusal.status or 400)
+        stamp(response.headers, origin.request_id)
+        return response
 
     async def _answer(self, exchange: Exchange) -> None:
         headers, path = exchange.headers, exchange.path.removeprefix("/v1")
+        record, origin = exchange.record, exchange.origin
         if route := self._routes.get(path):
             exchange.api = route.api
         elif "anthropic-version" in headers:
             exchange.api = APIS[_MESSAGES]
-        access = self._current_access()
+        if route or path in _PAGES:  # any other is a stranger's text
+            record.path = exchange.path
+        if self._access.keys is None and path != "/healthz":
+            await self._access.follower.first_look()
+        access = self._access.get()
         access.check_origin(headers)
         if not route or exchange.method != "POST":
-            return await exchange.reply(self._page(exchange, path, access))
+            return await exchange.reply(await self._page(exchange, path, access))
 
-        caller = access.caller(headers, exchange.peer)
-        options, revocation = caller.options(headers), Origin(request_id=new_request_id())
-        admitted = Admission(caller, headers, exchange.peer, options["request_class"], revocation)
+        caller = exchange.identify(access)
+        options = caller.options(headers)
+        admitted = Admission(caller, headers, exchange.peer, options["request_class"])
         exchange.admission = admitted
+        record.tenant, record.request_class = options["tenant"], options["request_class"]
+        if "tags" in options:
+            record.tags = options["tags"]
         if self._is_draining:
             raise Refusal(503, "the gateway is stopping")
         check_content_type(headers)
@@ -185,21 +209,25 @@ class Handler:
         turns = self._turns[caller.tenant] if has_rivals and len(content) > SMALL else None
         if turns:
             await turns.take(len(content))
-        if revocation.error:
-            raise revocation.error
-        if self._access is not access:  # a reload came while the body did
-            caller = self._current_access().caller(headers, exchange.peer)
+        if origin.error:
+            raise origin.error
+        if self._access.latest is not access:  # it changed while the body came
+            caller = self._access.get().caller(headers, exchange.peer)
         body, values = checked_body(content, route.name, settings)
         if turns:
             turns.settle(len(content), values)
         del content
 
-        caller.check_model(body.get("model"))
+        if type(model := body.get("model")) is str:
+            record.model = model[:LONGEST_TEXT]
+        record.user = origin.user = origin.user or end_user(body)
+        record.stream = bool(body.get("stream"))
+        caller.check_model(model)
         admitted.model, admitted.body = body["model"], body
         tenant_scope = self._hold_to_its_rights(body, caller, route)
         if route.name == EMBEDDINGS:
             share.hold(texts_in(body) * _VECTOR_BYTES)
-        token, trace = current_revocation.set(revocation), join_trace(headers)
+        token, trace = current_origin.set(origin), join_trace(headers)
         try:
             if route.only_counts:
                 response = await self._counting.answer(body, route.name, headers, options)
@@ -207,7 +235,7 @@ class Handler:
                 response = await self._call(exchange, route.name, body, options, tenant_scope)
             await exchange.reply(response)
         finally:
-            current_revocation.reset(token)
+            current_origin.reset(token)
             if trace:
                 leave_trace(trace)
 
@@ -233,11 +261,12 @@ class Handler:
             self._watch_soon(exchange)
         if is_codex := is_streamed and route == _RESPONSES and codex.is_sender(headers):
             body = codex.resumable(body, self._runtime.config)
-        interval = self._access.settings.ping_interval
+        interval = self._access.latest.settings.ping_interval
         try:
             response = await respond(self._runtime, route, body, headers, options, interval, True)
         except AgentError as error:
             if is_codex and error.subtype in codex.HEEDED_AS_EVENTS:
+                exchange.error = error
                 return codex.as_event(error)
             raise
         if isinstance(answer := response.body, bytes):
@@ -261,26 +290,28 @@ class Handler:
                 await anyio.sleep(_PATROL)
                 for exchange in earlier & self._unwatched:
                     self._runtime.spawn(
-                        partial(exchange.watch, self._access.settings.ping_interval)
+                        partial(exchange.watch, self._access.latest.settings.ping_interval)
                     )
                 self._unwatched -= earlier
         finally:
             self._is_patrolling = False
 
-    def _page(self, exchange: Exchange, path: str, access: Access) -> Response:
+    async def _page(self, exchange: Exchange, path: str, access: Access) -> Response:
         """The answer to what is no call, or else its refusal."""
         headers, is_read = exchange.headers, exchange.method in ("GET", "HEAD")
         if is_read and path in ("/healthz", "/readyz"):
-            is_well = path == "/healthz" or not self._is_leaving
-            status = {"status": "ok" if is_well else "draining"}
-            return pages.json_page(status, 200 if is_well else 503)
+            trouble = "draining" if self._is_leaving else "no store" if access.keys is None else ""
+            status = trouble if trouble and path == "/readyz" else "ok"
+            return pages.json_page({"status": status}, 200 if status == "ok" else 503)
         if is_read and path in ("/metrics", "/statistics"):
             access.check_operator(headers, exchange.peer)
             if path == "/metrics":
-                return pages.metrics(self._runtime, self._tally)
+                has_keys = self._access.follower.failure is None
+                return metrics_page(self._runtime, self._tally, has_keys, self._log.dropped)
             report = pages.statistics(self._runtime, self._tally)
             return pages.json_page(report | {"is_draining": self._is_leaving})
-        caller = access.caller(headers, exchange.peer)
+        caller = exchange.identify(access)
+        exchange.record.path = exchange.path[:LONGEST_TEXT]
         if headers.get("upgrade", "").lower() == "websocket":
             raise Refusal(426, "the gateway has no WebSockets; use HTTP")  # Codex then does
         if is_read and path == "/models":
@@ -288,7 +319,11 @@ class Handler:
         if is_read and path.startswith("/models/"):
             caller.check_model(name := path.removeprefix("/models/"))
             return pages.json_page(pages.model(name))
+        if is_read and path == "/balance":
+            tenant = caller.options(headers)["tenant"]
+            balance = await bookkeeper_of(self._runtime).balance(tenant) if tenant else None
+            return pages.balance_page(tenant, balance)
         if path in self._routes:
             raise Refusal(405, "this path takes only POST")
-        served = ", ".join(f"/v1{each}" for each in (*self._routes, "/models"))
+        served = ", ".join(f"/v1{each}" for each in (*self._routes, "/models", "/balance"))
         raise Refusal(404, f"there is no such path; the gateway serves {served}")

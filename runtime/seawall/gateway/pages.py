@@ -1,28 +1,17 @@
 """What the gateway answers by itself, with no call to a provider."""
 
 from collections.abc import Iterable
-from itertools import accumulate
+from datetime import UTC, datetime
 from typing import Any
 
 from msgspec.structs import asdict
 
-from ..core.calls.runtime import Runtime
-from ..core.telemetry.prometheus import CONTENT_TYPE, endpoint_metrics, metric
-from ..providers.apis.codec import Json, encode
-from .calls import Response
-from .tenant_use import LATENCIES, Tally
+from seawall_machines.money.balance import Balance
 
-# Each row is a metric's name, its meaning, and its field of a tenant's statistics.
-_TENANT_METRICS = (
-    ("open", "Requests that are open at the gateway.", "open"),
-    ("queued", "Calls that wait for the tenant's own limits.", "queued"),
-    ("calls_total", "Calls that have ended.", "calls"),
-    ("failures_total", "Calls that failed.", "failures"),
-    ("cancelled_total", "Calls that were cancelled.", "cancelled"),
-    ("input_tokens_total", "Of every attempt.", "input_tokens"),
-    ("output_tokens_total", "Of every attempt.", "output_tokens"),
-    ("cost_dollars_total", "Of the attempts that had a price.", "cost"),
-)
+from ..core.calls.runtime import Runtime
+from ..providers.apis.codec import Json, encode
+from .calls import COST_DIGITS, Response
+from .tenant_use import Tally
 
 
 def json_page(content: Any, status: int = 200) -> Response:
@@ -48,35 +37,24 @@ def statistics(runtime: Runtime, tally: Tally) -> Json:
         name: asdict(each) | {"cause": each.cause and each.cause.summary}
         for name, each in runtime.statistics().items()
     }
-    return {"endpoints": endpoints, "tenants": _tenants(runtime, tally), "refused": tally.refused}
+    return {
+        "endpoints": endpoints,
+        "tenants": tenant_statistics(runtime, tally),
+        "refused": tally.refused,
+    }
 
 
-def _tenants(runtime: Runtime, tally: Tally) -> dict[str, Json]:
+def tenant_statistics(runtime: Runtime, tally: Tally) -> dict[str, Json]:
     waiting = {name: each.queued for name, each in runtime.tenant_statistics().items()}
     return {
         name: asdict(use) | {"queued": waiting.get(name, 0)} for name, use in tally.tenants.items()
     }
 
 
-def metrics(runtime: Runtime, tally: Tally) -> Response:
-    tenants = _tenants(runtime, tally).items()
-    families = [
-        metric(f"tenant_{name}", meaning, (({"tenant": who}, use[field]) for who, use in tenants))
-        for name, meaning, field in _TENANT_METRICS
-    ]
-    refused = (({"status": str(status)}, count) for status, count in tally.refused.items())
-    families += (
-        metric("gateway_refused_total", "Requests that the gateway turned away itself.", refused),
-        _histogram(tally),
-        endpoint_metrics(runtime.statistics()),
-    )
-    return Response(200, {"content-type": CONTENT_TYPE}, "".join(families).encode())
-
-
-def _histogram(tally: Tally) -> str:
-    name = "seawall_call_seconds"
-    lines = [f"# HELP {name} From a call's start to its end.", f"# TYPE {name} histogram"]
-    for bound, count in zip(LATENCIES, accumulate(tally.latencies), strict=True):
-        lines.append(f'{name}_bucket{{le="{str(bound).replace("inf", "+Inf")}"}} {count}')
-    lines += (f"{name}_sum {tally.seconds}", f"{name}_count {sum(tally.latencies)}", "")
-    return "\n".join(lines)
+def balance_page(tenant: str | None, balance: Balance | None) -> Response:
+    budget = None
+    if balance:
+        resets_at = datetime.fromtimestamp(balance.resets_at, UTC)
+        sums = {name: round(getattr(balance, name), COST_DIGITS) for name in ("spent", "left")}
+        budget = asdict(balance) | sums | {"resets_at": resets_at}
+    return json_page({"tenant": tenant, "budget": budget})

@@ -142,6 +142,7 @@ class BlockingStream(BlockingIterator[Delta]):
     endpoint: str
     model: str
     dialect: Dialect
+    request_id: str
 
     _stream: Stream
 
@@ -154,6 +155,7 @@ class BlockingStream(BlockingIterator[Delta]):
         """Send the call, and wait for its first content."""
         stream = super().__enter__()._stream
         self.endpoint, self.model, self.dialect = stream.endpoint, stream.model, stream.dialect
+        self.request_id = stream.request_id
         return self
 
     __enter__ = open

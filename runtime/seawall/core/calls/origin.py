@@ -36,7 +36,7 @@ class Origin(Revocation, kw_only=True):
     request_id: str
     key: str | None = None
     user: str | None = None
-    calls: list[Books] | None = []  # None once it is over, as a hook's task may call on for ever
+    calls: list[Books] | None  # None once it is over, as a hook's task may call on for ever
 
     def revoke(self, error: AgentError) -> None:
         self.error = error
