@@ -50,8 +50,8 @@ PAGES = {
     ),
     "config": (
         "The config",
-        """load_config ConfigSource Config EndpointConfig Limits Price FallbackConfig RetryPolicy
-        RequestClass ContextOverflow TenantConfig Budget""",
+        """load_config ConfigSource Config EndpointConfig ProviderConfig Limits Price FallbackConfig
+        RetryPolicy RequestClass ContextOverflow TenantConfig Budget""",
     ),
     "errors": (
         "Errors and the retry toolkit",
@@ -97,7 +97,9 @@ INTERNAL = {
     "BlockingRuntime": "__init__ loop_thread",
     "BlockingStream": "__init__",
     "ChatRequest": "is_marked",
-    "FallbackConfig": "has_set_retries chain reach for_call without",
+    "Config": "names_for resolved",
+    "EndpointConfig": "has_set_weight",
+    "FallbackConfig": "has_set_retries chain reach for_call without renamed",
     "Gateway": "use_secrets access",
     "InvalidAnswerError": "__init__",
     "Job": """key token is_suspect is_alone wasted failing_since stalled_at calls format misfits

@@ -1,5 +1,7 @@
 """The shape of `seawall.toml`."""
 
+from enum import ReprEnum, StrEnum
+from functools import cached_property
 from math import inf
 from operator import attrgetter
 from typing import Annotated, Any, Literal
@@ -16,8 +18,25 @@ Dollars = Annotated[float, Meta(ge=0, le=1e12)]
 OnBreak = Literal["continue", "restart", "raise"]  # after a stream's first content
 PrefillName = Literal["last_turn", "continue_final_message", "prefix", "none"]
 CheaperTier = Literal["batch", "flex"]
+Cloud = Literal["bedrock", "bedrock-mantle", "vertex", "azure", "none"]
+OutputLimitName = Literal["max_tokens", "max_completion_tokens"]
+GroupName = Annotated[str, Meta(min_length=1)]
 ATTEMPT_TIMEOUT = 3600.0  # any other also replaces what is learned of a stream's pauses
 LONGEST_TENANT = 256  # characters of a name
+MOST_ALIAS_STEPS = 16  # from an alias, through others, to a model
+
+
+class _DefaultNumber(float, ReprEnum):
+    """A value that the user did not write, which means less than the same one written out."""
+
+    WEIGHT = 1.0
+    TIMEOUT = ATTEMPT_TIMEOUT
+    __repr__ = float.__repr__
+
+
+class _DefaultText(StrEnum):
+    DIALECT = "openai"
+    __repr__ = str.__repr__
 
 
 class Section(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -94,23 +113,25 @@ class TenantConfig(Limits, frozen=True, kw_only=True):
 class EndpointConfig(Limits, frozen=True, kw_only=True):
     """An `[endpoints.NAME]` table: one model at one address."""
 
-    base_url: str
+    base_url: str = ""  # required, unless its provider gives it
+    provider: str | None = None  # a `[providers.NAME]` table, which loading merges into this one
+    enabled: bool = True  # if not, nothing is sent to it, and all that names it stays valid
     model: str = ""  # the name that callers ask for; by default the endpoint's
     upstream_model: str = ""  # the name that the provider knows; by default `model`
-    dialect: Dialect = "openai"
+    dialect: Dialect = _DefaultText.DIALECT
     api_key_env: str | None = None
     api_key_header: str | None = None  # by default, the one that the provider expects
     # By default, the one that the base URL's host belongs to.
-    cloud: Literal["bedrock", "bedrock-mantle", "vertex", "azure", "none"] | None = None
+    cloud: Cloud | None = None
     headers: dict[str, str] = {}
     params: dict[str, Any] = {}  # set on every request, over the caller's
     drop_params: list[str] = []
-    max_tokens_param: Literal["max_tokens", "max_completion_tokens"] | None = None
-    attempt_timeout: Seconds = ATTEMPT_TIMEOUT
+    max_tokens_param: OutputLimitName | None = None
+    attempt_timeout: Seconds = _DefaultNumber.TIMEOUT
     prefill: PrefillName | None = None  # how it goes on with a broken answer; by default, its usual
-    weight: Annotated[float, Meta(gt=0, le=1e9)] = 1.0
+    weight: Annotated[float, Meta(gt=0, le=1e9)] = _DefaultNumber.WEIGHT
     max_queue: Count = 100_000  # waiting calls of each priority
-    limit_group: Annotated[str, Meta(min_length=1)] | None = None
+    limit_group: GroupName | None = None
     # Loading turns "PROVIDER/MODEL", or nothing, into the listed price where there is one.
     price: Price | str | None = None
     context_window: Positive | None = None  # it bounds what a budget reserves
@@ -119,12 +140,44 @@ class EndpointConfig(Limits, frozen=True, kw_only=True):
     cache_marks: bool | None = None  # Seawall may ask it to cache a prompt; by default, if Claude
     cheaper_tiers: list[CheaperTier] | None = None  # that `within` may use; by default, its usual
 
+    @property
+    def has_set_weight(self) -> bool:
+        return self.weight is not _DefaultNumber.WEIGHT
+
     def __repr__(self) -> str:
         # Headers and the rest of the URL may hold keys.
         return f"EndpointConfig(model={self.model!r}, dialect={self.dialect!r}, ...)"
 
     def __rich_repr__(self) -> list[tuple[str, str]]:
         return [("model", self.model), ("dialect", self.dialect)]
+
+
+class ProviderConfig(Section, frozen=True, kw_only=True):
+    """A `[providers.NAME]` table: what its endpoints share. The keys are an endpoint's."""
+
+    base_url: str
+    models: list[Annotated[str, Meta(min_length=1)]] = []  # each gets an endpoint, "NAME/MODEL"
+    enabled: bool = True  # if not, none of its endpoints is
+    dialect: Dialect | None = None
+    api_key_env: str | None = None
+    api_key_header: str | None = None
+    cloud: Cloud | None = None
+    headers: dict[str, str] = {}  # an endpoint's add to these, as they do to the next two
+    params: dict[str, Any] = {}
+    drop_params: list[str] = []
+    max_tokens_param: OutputLimitName | None = None
+    attempt_timeout: Seconds | None = None
+    prefill: PrefillName | None = None
+    limit_group: GroupName | None = None
+    hosted: bool | None = None
+    cache_marks: bool | None = None
+    cheaper_tiers: list[CheaperTier] | None = None
+
+    def __repr__(self) -> str:
+        return f"ProviderConfig(models={self.models!r}, ...)"  # as for an endpoint
+
+    def __rich_repr__(self) -> list[tuple[str, list[str]]]:
+        return [("models", self.models)]
 
 
 class RequestClass(Section, frozen=True, kw_only=True):
@@ -164,15 +217,45 @@ class GatewayConfig(Section, frozen=True, kw_only=True):
     ping_interval: Annotated[float, Meta(ge=0.01, le=3600)] = 10.0
 
 
-class Config(Section, frozen=True, kw_only=True):
+class Config(Section, frozen=True, kw_only=True, dict=True):
     """A whole config, with the tables of `seawall.toml` as its fields."""
 
     endpoints: dict[str, EndpointConfig] = {}
+    providers: dict[str, ProviderConfig] = {}  # loading merges them into the endpoints
+    aliases: dict[str, str] = {}  # other names for models
     fallback: FallbackConfig = FallbackConfig()
     retry_policy: RetryPolicy = RetryPolicy()
     limit_groups: dict[str, Limits] = {}
     tenants: dict[str, TenantConfig] = {}
     gateway: GatewayConfig = GatewayConfig()
+
+    def model_of(self, name: str) -> str:
+        """The model that an alias stands for. Any other name is given back as it is."""
+        for _ in range(MOST_ALIAS_STEPS):
+            if name not in self.aliases:
+                break
+            name = self.aliases[name]
+        return name
+
+    def names_for(self, tenant: TenantConfig | None = None) -> dict[str, str]:
+        """Each name that the tenant, or anyone, may ask for, and the model that it stands for."""
+        listed = tenant.models if tenant else None
+        if listed is None:
+            listed = [each.model for each in self.endpoints.values()]
+        models = {model: model for model in map(self.model_of, listed)}
+        aliases = {name: self.model_of(name) for name in self.aliases}
+        return models | {name: model for name, model in aliases.items() if model in models}
+
+    @cached_property
+    def resolved(self) -> "Config":
+        """With models in place of aliases, in its lists of fallbacks and its tenants' `models`."""
+        if not self.aliases:
+            return self
+        tenants = {
+            name: replace(each, models=each.models and [*map(self.model_of, each.models)])
+            for name, each in self.tenants.items()
+        }
+        return replace(self, fallback=self.fallback.renamed(self.model_of), tenants=tenants)
 
 
 class Policy(Struct, frozen=True):

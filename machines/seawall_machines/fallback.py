@@ -1,8 +1,8 @@
 """Which models stand in for which."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from .failures.errors import ErrorKind
 
 Count = Annotated[int, Meta(ge=0)]
+TABLES = ("fallbacks", "content_policy_fallbacks", "context_window_fallbacks")
 
 
 class _Default(IntEnum):
@@ -84,6 +85,16 @@ class FallbackConfig(
         for model in models:
             self = self.with_fallback(model, [])
         return self
+
+    def renamed(self, rename: Callable[[str], str]) -> Self:
+        tables: dict[str, Any] = {
+            table: {
+                rename(model): [*map(rename, targets)]
+                for model, targets in getattr(self, table).items()
+            }
+            for table in TABLES
+        }
+        return replace(self, default_fallbacks=[*map(rename, self.default_fallbacks)], **tables)
 
     def with_fallback(self, model: str, targets: str | Iterable[str]) -> Self:
         """A copy in which `model` falls back to `targets`."""

@@ -135,6 +135,7 @@ from .vocabulary import (
     ModelError as ModelError,
     OverloadedError as OverloadedError,
     Price as Price,
+    ProviderConfig as ProviderConfig,
     QuotaError as QuotaError,
     RateLimitError as RateLimitError,
     RequestClass as RequestClass,

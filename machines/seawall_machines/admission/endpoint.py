@@ -102,6 +102,8 @@ class EndpointState:
 
     def admit(self, ticket: Ticket, now: float) -> None:
         """Grant a first attempt's lease if nothing stands in its way. If not, do nothing."""
+        if not self.config.enabled:
+            return
         claim = self.claim(ticket, now)
         may_be_unfit = self.declared.limiters or self.group.declared.limiters
         if self._down_since(claim, now) == inf and not (may_be_unfit and self._too_large(claim)):
@@ -235,9 +237,10 @@ class EndpointState:
         return self.group.lateness(oldest, due, now)
 
     def turns_away(self, ticket: Ticket, now: float) -> bool:
-        if is_too_late := now > ticket.demand.last_start(self.latency.typical):
+        is_too_late = now > ticket.demand.last_start(self.latency.typical)
+        if must_leave := is_too_late or not self.config.enabled:
             self.returned.append(ticket)
-        return is_too_late
+        return must_leave
 
     def begin(self, ticket: Ticket, now: float) -> None:
         self.leases[ticket] = None
@@ -271,7 +274,8 @@ class EndpointState:
 
     @property
     def is_healthy(self) -> bool:
-        return self.health.open_for is None and self.health.blame.failure_share() < _MOSTLY_WELL
+        is_open_to_all = self.config.enabled and self.health.open_for is None
+        return is_open_to_all and self.health.blame.failure_share() < _MOSTLY_WELL
 
     def is_behind(self, since: float) -> bool:
         """Whether it is a server of one's own, with many calls that have been open since then."""
@@ -295,6 +299,8 @@ class EndpointState:
         )
 
     def outlook(self, demand: Demand, payload: Payload, now: float) -> Outlook:
+        if not self.config.enabled:
+            return Outlook(is_disabled=True)
         health, latency, group, in_flight = self.health, self.latency, self.group, len(self.leases)
         claim = self._claim(demand, payload, now, False, False)
         pause_wait, circuit_wait = group.throttle.wait(claim, now), health.wait(claim, now)

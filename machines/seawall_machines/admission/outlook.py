@@ -34,6 +34,7 @@ class Outlook(Struct, frozen=True, gc=False):
     sheds_others: bool = False  # it fails some of all calls, so this one may only be unlucky
     saving: Saving = NO_SAVING  # by its cache
     standing: float = 0.0  # how long it has had a queue that would keep it busy without this call
+    is_disabled: bool = False
 
     @property
     def blocked(self) -> float:

@@ -102,6 +102,7 @@ class Plan:
 
     def prefer(self, endpoints: list[Replica]) -> None:
         """Stay with one of these replicas as a session would, unless that is so already."""
+        endpoints = [each for each in endpoints if each.config.enabled] or endpoints
         if endpoints and all(each.name != self.home for each in endpoints):
             self.home = self._rng.choice(endpoints).name
 
@@ -147,7 +148,7 @@ class Plan:
         progress.is_spent |= progress.overloads > self.policy.max_consecutive_overload_retries
 
     def _backoff(self, endpoint: Replica, failures: int, now: float) -> float:
-        left = self.routes.config.fallback.num_retries - failures
+        left = self.routes.fallback.num_retries - failures
         wait = backoff(failures, 0.25, 8.0 if left >= 0 else 2.0, rng=self._rng)
         is_waited_for = self.fallback_delay and endpoint.config.model == self.model
         if is_waited_for and left >= 0 and len(self._models(now)) > 1:
@@ -165,7 +166,7 @@ class Plan:
         """A hook has dealt with the failure, which earns another try even if no retry is left."""
         progress = self.progress[endpoint.config.model]
         progress.error, progress.overloads = error, 0
-        progress.failures = min(progress.failures + 1, self.routes.config.fallback.num_retries)
+        progress.failures = min(progress.failures + 1, self.routes.fallback.num_retries)
 
     def fixed(self, endpoint: Replica) -> None:
         """The request has been changed to suit the endpoint, so it goes back there at no cost."""
@@ -249,7 +250,7 @@ class Plan:
                     choices = [best]
                     break
                 choices.append(best)
-        if not (choices or self.running or self.routes.config.fallback.has_set_retries):
+        if not (choices or self.running or self.routes.fallback.has_set_retries):
             # With nowhere else to go, an endpoint that sheds some calls is worth more tries.
             shed = (each for each in models if self.progress.get(each, _FRESH).was_shed)
             choices += filter(None, (self._best_of(each, current, 0.0, now, True) for each in shed))
@@ -287,7 +288,7 @@ class Plan:
         )
 
     def _fallback(self) -> FallbackConfig:
-        fallback, own = self.routes.config.fallback, self._fallbacks
+        fallback, own = self.routes.fallback, self._fallbacks
         return fallback if own is None else fallback.for_call(self.model, own)
 
     def _models(self, now: float) -> list[str]:
@@ -310,7 +311,8 @@ class Plan:
             return True
         if error:
             return error.failure.type != "overload"
-        causes = (each.circuit_cause for each in self._outlooks(model, now).values())
+        outlooks = self._outlooks(model, now).values()
+        causes = (each.circuit_cause for each in outlooks if not each.is_disabled)
         return all(cause and cause.failure.type != "overload" for cause in causes)
 
     def _outlooks(self, model: str, now: float) -> dict[Replica, Outlook]:
@@ -327,7 +329,7 @@ class Plan:
     ) -> Option | None:
         progress = self.progress.get(model, _FRESH)
         tries = progress.failures + sum(each.config.model == model for each in self.running)
-        if progress.is_spent or (tries > self.routes.config.fallback.num_retries and not is_extra):
+        if progress.is_spent or (tries > self.routes.fallback.num_retries and not is_extra):
             return None
         if is_extra and (tries >= MOST_TRIES or not self.routes.tuning.extra_tries):
             return None
@@ -362,7 +364,9 @@ class Plan:
         outlook = endpoint.outlook(self.demand, self.payload, now)
         rest = max(0.0, self._not_before.get(endpoint.name, now) - now)
         is_racing = endpoint in self.running
-        if rest == inf or outlook.too_large or (outlook.is_full and not is_current):
+        if rest == inf or outlook.is_disabled or outlook.too_large:
+            return None
+        if outlook.is_full and not is_current:
             return None
         if is_racing and endpoint not in self.repeatable:
             return None
@@ -412,7 +416,7 @@ class Plan:
             for endpoint, outlook in self._outlooks(model, now).items()
         }
         own = self._outlooks(self.model, now)
-        soonest = min(own, key=lambda each: own[each].blocked)
+        soonest = min(own, key=lambda each: (own[each].is_disabled, own[each].blocked))
         error = self.progress.get(self.model, _FRESH).error
         if error is None:
             return refusal(soonest.name, own[soonest])

@@ -9,6 +9,8 @@ from ..failures.errors import AgentError, CircuitOpenError, OverloadedError, err
 
 def refusal(name: str, outlook: Outlook) -> AgentError:
     blocked = outlook.blocked
+    if outlook.is_disabled:
+        return OverloadedError(f"not sent to {name!r}, as it is disabled in the config")
     if outlook.too_large:
         return error_for("request_too_large", f"the request needs {outlook.too_large}")
     if outlook.circuit_wait and outlook.circuit_cause:

@@ -45,30 +45,38 @@ class Routes:
         self.index = index or PrefixIndex()
         self.config = config
         self.tuning = tuning
-        self.tenants = config.tenants  # the newest, even once these routes have been replaced
+        self.fallback = config.resolved.fallback
+        self.tenants = config.resolved.tenants  # the newest, even once these routes are replaced
         self.policies = policies(config.retry_policy)
+        # A disabled one is among them, as a call's state or its vectors may be that one's.
         self.replicas: dict[str, list[Replica]] = {}
         self.by_name: dict[str, Replica] = {}
-        self._weights: dict[str, list[float]] = {}  # running totals
+        self._enabled: dict[str, list[Replica]] = {}
+        self._weights: dict[str, list[float]] = {}  # running totals, of the enabled
         for endpoint in endpoints:
             self.add(endpoint)
 
     def add(self, endpoint: Replica) -> None:
         config, self.by_name[endpoint.name] = endpoint.config, endpoint
         self.replicas.setdefault(config.model, []).append(endpoint)
+        enabled = self._enabled.setdefault(config.model, [])
         totals = self._weights.setdefault(config.model, [])
-        totals.append(config.weight + (totals[-1] if totals else 0.0))
+        if config.enabled:
+            enabled.append(endpoint)
+            totals.append(config.weight + (totals[-1] if totals else 0.0))
 
     def remove(self, model: str) -> None:
         for endpoint in self.replicas.pop(model):
             del self.by_name[endpoint.name]
-        del self._weights[model]
+        del self._enabled[model], self._weights[model]
 
     def candidates(
         self, model: str, demand: Demand, payload: Payload, rng: Random, now: float
     ) -> list[Replica]:
         """The replicas worth comparing. The first is drawn by weight."""
-        replicas, totals = self.replicas[model], self._weights[model]
+        replicas, totals = self._enabled[model], self._weights[model]
+        if not replicas:
+            return self.replicas[model][:1]  # which refuses the call, and says why
         if len(replicas) <= FEW:
             first = bisect(totals, rng.random() * totals[-1], hi=len(totals) - 1)
             return replicas[first:] + replicas[:first]

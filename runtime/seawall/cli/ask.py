@@ -67,7 +67,7 @@ async def _answer(
     no_stream: bool,
 ) -> None:
     async with open_runtime(config) as runtime:
-        model = model or next(iter(runtime.config.endpoints.values())).model
+        model = runtime.resolve(model or next(iter(runtime.config.endpoints.values())).model)
         last = "\n"
         try:
             if no_stream:

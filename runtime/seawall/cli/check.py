@@ -28,7 +28,7 @@ _ONE_TRY = RetryPolicy(
 async def check(
     *, config: Path | None = None, model: str | None = None, timeout: float = 30
 ) -> int:
-    """Validate the config, and send each endpoint one small request.
+    """Validate the config, and send each enabled endpoint one small request.
 
     Parameters
     ----------
@@ -44,7 +44,10 @@ async def check(
     endpoints = _endpoints(find_config(config, model), model)
     console = Console(soft_wrap=True)
     width = max(len(safe_line(name)) for name in endpoints)
-    failed = []
+    enabled, failed = {name for name, each in endpoints.items() if each.enabled}, []
+
+    def show(label: tuple[str, str], name: str, detail: str) -> None:
+        console.print(Text.assemble(label, f"  {safe_line(name):{width}}  {safe_line(detail)}"))
 
     async def report(name: str) -> None:
         label = ("ok    ", "green")
@@ -53,13 +56,16 @@ async def check(
         except AgentError as error:
             failed.append(name)
             label, detail = ("FAILED", "bold red"), f"{error.subtype}: {error.message}"
-        console.print(Text.assemble(label, f"  {safe_line(name):{width}}  {safe_line(detail)}"))
+        show(label, name, detail)
 
     with quiet_log():
         async with anyio.create_task_group() as tasks:
             for name in endpoints:
-                tasks.start_soon(report, name)
-    print(f"{len(endpoints) - len(failed)} of {len(endpoints)} answered.")
+                if name in enabled:
+                    tasks.start_soon(report, name)
+                else:
+                    show(("off   ", "yellow"), name, "disabled, so nothing was sent")
+    print(f"{len(enabled) - len(failed)} of {len(enabled)} answered.")
     return 1 if failed else 0
 
 
@@ -70,13 +76,12 @@ def _endpoints(path: Path | None, model: str | None) -> dict[str, EndpointConfig
     config = load_config(path)
     Access(config)  # these two raise what `serve` would
     given_secret()
-    for note in _lost_fallbacks(config):
+    for note in _lost_fallbacks(config.resolved):
         print(safe_line(note))
-    endpoints = config.endpoints
-    models = {endpoint.model for endpoint in endpoints.values()}
+    endpoints, models = config.endpoints, config.names_for()
     if model and model not in models:
         raise ValidationError(f"unknown model {model!r}; {suggestion(model, models, 'models')}")
-    return {name: each for name, each in endpoints.items() if not model or each.model == model}
+    return {n: each for n, each in endpoints.items() if not model or each.model == models[model]}
 
 
 def _lost_fallbacks(config: Config) -> Iterator[str]:

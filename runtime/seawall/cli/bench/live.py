@@ -26,6 +26,10 @@ def endpoint_of(path: Path, name: str) -> EndpointConfig:
     if name not in endpoints:
         hint = suggestion(name, endpoints, "endpoints")
         raise ValidationError(f"{path} has no endpoint {name!r}; {hint}")
+    if not endpoints[name].enabled:
+        raise ValidationError(
+            f"{path}: the endpoint {name!r} is disabled, so nothing is sent to it"
+        )
     alone = Config(endpoints={name: replace(endpoints[name], limit_group=None)})
     return load_config(alone).endpoints[name]
 

@@ -12,7 +12,7 @@ import httpx
 
 from seawall_machines.admission.endpoint import EndpointState
 from seawall_machines.config import Config, EndpointConfig
-from seawall_machines.failures.errors import AgentError, Attempt, ClosedError
+from seawall_machines.failures.errors import AgentError, Attempt, ClosedError, ValidationError
 from seawall_machines.outcome import Ending
 from seawall_machines.prompts.index import PrefixIndex
 from seawall_machines.records import Usage
@@ -24,6 +24,7 @@ from seawall_machines.tuning import Tuning
 from ...providers.apis.state import account_of
 from ...providers.auth.credentials import Credentials
 from ...providers.auth.keyring import Keyring
+from ...providers.auth.sources import Auth
 from ...providers.auth.tokens import TokenSource
 from ...providers.http.transport import sender_over
 from ...providers.upstream import Upstream
@@ -307,7 +308,13 @@ class Supervisor:
                 self.route_later(lease)
 
     def _wire(self, name: str, config: EndpointConfig) -> tuple[Upstream, Credentials]:
-        credentials = Credentials(config, self._keyring.auth_for(name, config))
+        try:
+            auth = self._keyring.auth_for(name, config)
+        except ValidationError:
+            if config.enabled:
+                raise
+            auth = Auth()  # a disabled endpoint needs no way to sign in
+        credentials = Credentials(config, auth)
         return Upstream(config, credentials.around(sender_over(self._transport))), credentials
 
     def _actor_for(

@@ -14,7 +14,7 @@ import anyio.lowlevel
 import httpx
 from msgspec.structs import replace
 
-from seawall_machines.config import Config, OnBreak, Policy
+from seawall_machines.config import Config, EndpointConfig, OnBreak, Policy
 from seawall_machines.failures.errors import ClosedError, ValidationError
 from seawall_machines.fallback import ClosedList
 from seawall_machines.records import Usage
@@ -305,7 +305,7 @@ class Runtime:
             targets = []
         elif operation == "call" and targets != []:
             # The default fallbacks are chat models, and this may be an embedding.
-            targets = ClosedList(targets or directory.config.fallback.fallbacks.get(model, []))
+            targets = ClosedList(targets or directory.fallback.fallbacks.get(model, []))
         timeout, now = options["timeout"] or policy.timeout, supervisor.timers.now()
         demand = Demand(
             policy.priority,
@@ -339,6 +339,9 @@ class Runtime:
         models = self._supervisor.directory.replicas
         if model in models:
             return model
+        config = self._supervisor.directory.config
+        if model in config.aliases:
+            return config.model_of(model)
         if self._standard:
             self._check_open()
             self._standard.add(model := model or "")
@@ -346,7 +349,8 @@ class Runtime:
         if model is None and len(models) == 1:
             return next(iter(models))
         problem = "name a model" if model is None else f"unknown model {model!r}"
-        raise ValidationError(f"{problem}; {suggestion(model or '', models, 'models')}")
+        known = suggestion(model or "", [*models, *config.aliases], "models")
+        raise ValidationError(f"{problem}; {known}")
 
     def _check_thread(self) -> None:
         if get_ident() != self._thread:
@@ -374,9 +378,15 @@ def mapping_of(runtime: Runtime, table: Any, prompt: Any, keywords: dict[str, An
 
 
 def actors_of(runtime: Runtime, model: str) -> list[EndpointActor]:
-    """For a request to a provider that is no call, and so waits in no queue."""
+    """For a request to a provider that is no call, and so waits in no queue: the enabled ones."""
     directory = runtime._supervisor.directory
-    return [directory.actors[each.name] for each in directory.replicas.get(model, ())]
+    replicas = directory.replicas.get(directory.config.model_of(model), ())
+    return [directory.actors[each.name] for each in replicas if each.config.enabled]
+
+
+def endpoints_of(runtime: Runtime, model: str) -> list[EndpointConfig]:
+    """Also those that are disabled, which leave the model's accounts and vectors as they were."""
+    return [each.config for each in runtime._supervisor.directory.replicas.get(model, ())]
 
 
 def on_break_of(runtime: Runtime, options: Mapping[str, Any]) -> OnBreak | None:

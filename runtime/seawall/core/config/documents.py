@@ -56,12 +56,13 @@ def convert(data: Any, shape: type[T], where: str) -> T:
 def _after_dots(value: Any, shape: Any) -> str:
     """The rest of a name such as gpt-4.1, if TOML has made it a table around a `shape`."""
     fields = getattr(shape, "__struct_fields__", ())
-    if not isinstance(value, Mapping) or not (fields or get_origin(shape) is list):
+    plain = get_origin(shape) or shape
+    if not isinstance(value, Mapping) or not (fields or plain in (list, str)):
         return ""
     for name, inner in value.items():
         if name not in fields and (str(name)[:1].isdigit() or value.keys().isdisjoint(fields)):
             is_table = isinstance(inner, Mapping) and any(each in fields for each in inner)
-            is_found = is_table if fields else isinstance(inner, list)
+            is_found = is_table if fields else isinstance(inner, plain)
             if (rest := "" if is_found else _after_dots(inner, shape)) or is_found:
                 return f".{name}{rest}"
     return ""

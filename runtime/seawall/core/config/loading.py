@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import httpx
@@ -20,7 +21,9 @@ from ...providers.profiles import PROFILES, is_hosted, needs_cache_marks
 from ...suggestions import suggestion
 from .documents import convert, read_toml
 from .keywords import is_secret
+from .names import name_faults
 from .prices import has_library, with_price
+from .providers import merged, place_of, provider_faults, with_listed_models
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 """A config as it is given: the path of a TOML file, a dict of the same shape, or a `Config`."""
@@ -31,7 +34,7 @@ _HEADER_VALUE = re.compile(r"[ -~]*")
 
 
 def load_config(source: ConfigSource, *, need_keys: bool = True) -> Config:
-    """Read and check a config, and fill in each endpoint's model names."""
+    """Read and check a config, and fill in each endpoint from its provider and its defaults."""
     if isinstance(source, str | os.PathLike):
         where, data = os.fspath(source), read_toml(source)
     else:
@@ -39,12 +42,19 @@ def load_config(source: ConfigSource, *, need_keys: bool = True) -> Config:
             where, data = "config", msgspec.to_builtins(source, enc_hook=_plain)
         except TypeError as error:
             raise ValidationError(f"config: {error}") from None
-    config = convert(data, Config, where)
-    endpoints = {name: _named(name, endpoint) for name, endpoint in config.endpoints.items()}
-    config = replace(config, endpoints=endpoints)
-    for key, problem in _faults(config, need_keys):
-        raise ValidationError(f"{where}: {key}: {problem}")
+    written = with_listed_models(convert(data, Config, where))
+    _refuse(where, chain(_written_faults(written), provider_faults(written)))
+    endpoints = {
+        name: _named(name, merged(each, written)) for name, each in written.endpoints.items()
+    }
+    config = replace(written, endpoints=endpoints, providers={})
+    _refuse(where, _faults(config, written, need_keys))
     return config
+
+
+def _refuse(where: str, faults: Iterator[tuple[str, str]]) -> None:
+    for key, problem in faults:
+        raise ValidationError(f"{where}: {key}: {problem}")
 
 
 def standard_endpoint(model: str) -> EndpointConfig:
@@ -88,9 +98,9 @@ def _named(name: str, endpoint: EndpointConfig) -> EndpointConfig:
         base_url=endpoint.base_url.strip(),
         model=model,
         upstream_model=endpoint.upstream_model or model,
+        dialect=str(endpoint.dialect),
     )
-    is_usable = _is_http_url(endpoint.base_url) and "${" not in endpoint.base_url
-    return _filled_in(completed(endpoint)) if is_usable else endpoint
+    return _filled_in(completed(endpoint))
 
 
 def _filled_in(endpoint: EndpointConfig) -> EndpointConfig:
@@ -103,41 +113,38 @@ def _filled_in(endpoint: EndpointConfig) -> EndpointConfig:
     return endpoint
 
 
-def _faults(config: Config, need_keys: bool) -> Iterator[tuple[str, str]]:
+def _written_faults(written: Config) -> Iterator[tuple[str, str]]:
+    """Those that must be ruled out before tables can be merged."""
+    for kind in ("providers", "endpoints"):
+        for name, table in getattr(written, kind).items():
+            if table.base_url or kind == "providers":
+                for problem in _url_faults(table.base_url.strip()):
+                    yield f"{kind}.{name}.base_url", problem
+            if table.dialect is not None and table.dialect not in APIS:
+                yield f"{kind}.{name}.dialect", f"must be one of {', '.join(map(repr, APIS))}"
+            if not all(map(_HEADER_NAME.fullmatch, table.headers)):
+                problem = "a header's name may hold only letters, digits and dashes"
+                yield f"{kind}.{name}.headers", problem
+
+
+def _faults(config: Config, written: Config, need_keys: bool) -> Iterator[tuple[str, str]]:
     if not config.endpoints:
         yield "endpoints", "there are none; add an [endpoints.NAME] table with a base_url"
-    for name, endpoint in config.endpoints.items():
-        if endpoint.dialect not in APIS:
-            yield f"endpoints.{name}.dialect", f"must be one of {', '.join(map(repr, APIS))}"
     groups = {each.limit_group for each in config.endpoints.values() if each.limit_group}
     for name in sorted(config.limit_groups.keys() - groups):
         hint = suggestion(name, groups, "limit groups")
         yield f"limit_groups.{name}", f"no endpoint has it as its limit_group; {hint}"
     if not all(0 < len(name) <= LONGEST_TENANT for name in config.tenants):
         yield "tenants", f"a tenant's name must have 1 to {LONGEST_TENANT} characters"
-    models = {endpoint.model for endpoint in config.endpoints.values()}
     classes = policies(config.retry_policy)
     for name, tenant in config.tenants.items():
-        for model in (model for model in tenant.models or () if model not in models):
-            hint = suggestion(model, models, "models")
-            yield f"tenants.{name}.models", f"no endpoint serves the model {model!r}; {hint}"
         if tenant.highest_class not in classes:
             hint = suggestion(tenant.highest_class, classes, "request classes")
             yield f"tenants.{name}.highest_class", f"there is no such request class; {hint}"
-    fallback = config.fallback
-    named = {"default_fallbacks": fallback.default_fallbacks}
-    for table in ("fallbacks", "content_policy_fallbacks", "context_window_fallbacks"):
-        entries = getattr(fallback, table).items()
-        named |= {f"{table}.{model}": [model, *targets] for model, targets in entries}
-    for key, names in named.items():
-        for name in (name for name in names if name not in models):
-            hint = suggestion(name, models, "models")
-            if name in config.endpoints:
-                hint = f"that is an endpoint, so name its model, {config.endpoints[name].model!r}"
-            yield f"fallback.{key}", f"no endpoint serves the model {name!r}; {hint}"
+    yield from name_faults(config)
     for name, endpoint in config.endpoints.items():
-        for key, problem in _endpoint_faults(endpoint, need_keys):
-            yield f"endpoints.{name}.{key}", problem
+        for key, problem in _endpoint_faults(endpoint, need_keys and endpoint.enabled):
+            yield place_of(written, name, key), problem
     yield from _price_faults(config)
 
 
@@ -155,18 +162,18 @@ def _price_faults(config: Config) -> Iterator[tuple[str, str]]:
         yield f"endpoints.{name}.price", f"{why}; {fix}{extra}"
 
 
+def _url_faults(url: str) -> Iterator[str]:
+    if "${" in url:
+        yield "cannot name an environment variable; only headers can"
+    elif not _is_http_url(url):
+        yield "must be an http:// or https:// URL, such as https://api.openai.com/v1"
+
+
 def _endpoint_faults(endpoint: EndpointConfig, need_keys: bool) -> Iterator[tuple[str, str]]:
-    if "${" in endpoint.base_url:
-        yield "base_url", "cannot name an environment variable; only headers can"
-    elif not _is_http_url(endpoint.base_url):
-        yield "base_url", "must be an http:// or https:// URL, such as https://api.openai.com/v1"
-    elif fault := address_fault(endpoint):
+    if fault := next(_url_faults(endpoint.base_url), None) or address_fault(endpoint):
         yield "base_url", fault
     for name, value in endpoint.headers.items():
-        if not _HEADER_NAME.fullmatch(name):
-            yield "headers", "a header's name may hold only letters, digits and dashes"
-        else:
-            yield from ((f"headers.{name}", fault) for fault in _header_faults(value, need_keys))
+        yield from ((f"headers.{name}", fault) for fault in _header_faults(value, need_keys))
     for name in filter(is_secret, endpoint.params):
         yield f"params.{name}", "would be a field of the body; use api_key_env or headers"
     if endpoint.api_key_header is not None and not _HEADER_NAME.fullmatch(endpoint.api_key_header):

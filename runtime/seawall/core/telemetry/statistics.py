@@ -15,7 +15,7 @@ class EndpointStatistics(Struct, frozen=True):
     """One endpoint's state, limits and counts, at one moment."""
 
     model: str
-    state: str  # the circuit: closed, open or half-open
+    state: str  # the circuit: closed, open or half-open; or else disabled
     overload: str  # normal, paused or paced
     in_flight: int
     queued: int
@@ -54,16 +54,20 @@ def statistics_of(endpoint: EndpointState, now: float) -> EndpointStatistics:
     concurrency = min(endpoint.slots.limit(now), endpoint.config.max_concurrency or inf)
     pause = overload.failed.until - now
     paused_by = overload.cause if pause > 0 else None
+    state, wait = health.circuit.state.value, max(health.circuit.wait(now), pause)
+    new_wait = endpoint.outlook(Demand(0, now, inf), Payload(), now).blocked
+    if not endpoint.config.enabled:
+        state, wait, new_wait = "disabled", inf, inf
     return EndpointStatistics(
         endpoint.config.model,
-        health.circuit.state.value,
+        state,
         overload.state.value,
         endpoint.in_flight,
         endpoint.queued,
         None if rate == inf else rate,
         None if concurrency == inf else int(concurrency),
-        max(health.circuit.wait(now), pause),
-        endpoint.outlook(Demand(0, now, inf), Payload(), now).blocked,
+        wait,
+        new_wait,
         health.cause if health.open_for else paused_by,
         now - endpoint.latency.answered_at,
         endpoint.overloads,

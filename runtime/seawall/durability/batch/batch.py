@@ -15,7 +15,7 @@ from seawall_machines.failures.errors import (
     ValidationError,
 )
 from seawall_machines.jobs.batch import grade_of, refuses_all
-from seawall_machines.jobs.job import FINISHED, Job, JobState
+from seawall_machines.jobs.job import FINISHED, Job, JobRequest, JobState
 from seawall_machines.money.dollars import dollars
 from seawall_machines.records import Usage
 
@@ -25,6 +25,7 @@ from ...core.calls.scope import Scope, current_scope
 from ...core.telemetry.events import Event
 from ...groups import ungrouped
 from ...providers.apis import embeddings
+from ...stores.jobs import lane_named
 from ..workers.queue import JobQueue, open_queue
 from ..workers.room import tiers_of
 from ..workers.worker import GRACE, Worker
@@ -133,6 +134,7 @@ class Batch:
         parts += (
             f"{name} {each.overload if each.state == 'closed' else f'circuit {each.state}'}"
             for name, each in self._runtime.statistics().items()
+            if each.state != "disabled"
         )
         return Progress(self._total - self.left, self._total, ", ".join(parts))
 
@@ -194,7 +196,7 @@ class Batch:
     def _heard(self, event: Event) -> None:
         """A canary is in no job's scope."""
         if isinstance(event, Attempt) and event.outcome == "failure" and event.tags.get("canary"):
-            reach = self._runtime.config.fallback.reach
+            reach = self._runtime.config.resolved.fallback.reach
             if any(event.model in reach(model) for model in self._models):
                 self._failed(event)
 
@@ -203,7 +205,7 @@ class Batch:
             return
         fallbacks = self._terms.options.get("fallbacks")
         if fallbacks is None:
-            fallbacks = self._runtime.config.fallback.get_fallbacks(attempt.model)
+            fallbacks = self._runtime.config.resolved.fallback.get_fallbacks(attempt.model)
         would_move = bool(fallbacks) and attempt.model not in self._trial.withheld
         if fallbacks and not self._terms.packs:
             self._trial.hear(attempt)
@@ -221,14 +223,16 @@ class Batch:
     def _needs_a_spent_fallback(self, job: Job, model: str) -> bool:
         """Whether its own model is up but refuses it, and the fallback's quota is spent."""
         [endpoints] = tiers_of([model], self._runtime.statistics())
-        is_up = all(each.state == "closed" for each in endpoints)
+        is_up = {each.state for each in endpoints} - {"disabled"} == {"closed"}
         return is_up and job.errors[-1].subtype == "quota_exhausted"
 
     def _stop_if_shut(self, route: tuple[str, ...]) -> None:
         """Stop if no wait will open any endpoint of the route, as with a spent quota."""
         causes = []
         for name, endpoint in self._runtime.statistics().items():
-            if endpoint.model in route:
+            if endpoint.model in route and endpoint.state == "disabled":
+                causes.append(f"{name}: it is disabled in the config")
+            elif endpoint.model in route:
                 if endpoint.state == "closed" or not endpoint.cause or endpoint.cause.retryable:
                     return
                 if endpoint.cause.subtype == "forbidden":  # a canary will tell whose fault it is
@@ -236,8 +240,21 @@ class Batch:
                 causes.append(f"{name}: {endpoint.cause.code}: {endpoint.cause.message}")
         self.stop(f"the model {route[0]!r} has no route left ({'; '.join(causes)})")
 
+    async def _stop_if_disabled(self) -> None:
+        """The worker claims no line of a route that is disabled, so none would fail to show it."""
+        endpoints = self._runtime.config.endpoints.values()
+        enabled = {each.model for each in endpoints if each.enabled}
+        if self._models <= enabled:
+            return
+        with suppress(StoreError, ValidationError):
+            for lane in map(lane_named, await self._queue.store.lane_sizes()):
+                route = self.worker.route_of(Job(request=JobRequest("", lane.model)))
+                if enabled.isdisjoint(route):
+                    self._stop_if_shut(route)
+
     async def _watch(self) -> None:
         while True:
+            await self._stop_if_disabled()
             await anyio.sleep(min(1.0, GIVE_UP_AFTER))
             self._stop_if_done()
             if (

@@ -16,7 +16,7 @@ import anyio
 from seawall_machines.failures.errors import AgentError, ValidationError
 
 from ...core.calls.options import pop_options
-from ...core.calls.runtime import Runtime, actors_of
+from ...core.calls.runtime import Runtime, endpoints_of
 from ...core.calls.scope import current_recorder
 from ...providers.apis.state import account_of
 from ...providers.output import MAX_ANSWER_ATTEMPTS, OutputForm
@@ -125,9 +125,7 @@ class TableMap:
         if not self._terms.within:
             return Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="seawall-")))
         # A provider's batch outlives a kill, so the same call must be able to find it again.
-        accounts = sorted(
-            account_of(each.state.config) for each in actors_of(self._runtime, self._model)
-        )
+        accounts = sorted(map(account_of, endpoints_of(self._runtime, self._model)))
         digest = hashlib.blake2b(repr((accounts, self._terms.tenant)).encode(), digest_size=12)
         for (each,) in self._lines.db.execute("SELECT digest FROM lines ORDER BY number"):
             digest.update(each.encode())

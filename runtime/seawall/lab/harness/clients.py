@@ -72,7 +72,8 @@ async def backoff_client(stage: Stage, retries: int = 2) -> AsyncIterator[Caller
     for name, endpoint in config.endpoints.items():
         urls[name] = httpx.URL(endpoint.base_url + APIS[endpoint.dialect].path.removeprefix("/v1"))
         pools[name] = anyio.Semaphore(SDK_CONNECTIONS, fast_acquire=True)
-        replicas.setdefault(endpoint.model, {})[name] = endpoint.weight
+        if endpoint.enabled:
+            replicas.setdefault(endpoint.model, {})[name] = endpoint.weight
 
     async def attempt(call: Call, name: str) -> tuple[httpx.Response | None, bool]:
         """The response if one began, and whether all of it came."""
@@ -92,7 +93,8 @@ async def backoff_client(stage: Stage, retries: int = 2) -> AsyncIterator[Caller
         return reply, False
 
     async def send(call: Call) -> None:
-        for model in config.fallback.chain(call.load.model):
+        chain = config.fallback.chain(config.model_of(call.load.model))
+        for model in (model for model in chain if model in replicas):
             for retry in range(retries + 1):
                 (name,) = random.choices(list(replicas[model]), list(replicas[model].values()))
                 reply, whole = await attempt(call, name)

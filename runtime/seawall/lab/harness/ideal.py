@@ -169,13 +169,15 @@ def _routes(
     means: dict[str, list[_Mean]] = {}
     by_model: dict[str, list[_Endpoint]] = defaultdict(list)
     for name, endpoint in config.endpoints.items():
+        if not endpoint.enabled:
+            continue
         behaviour = scenario.providers[name]
         account = accounts[behaviour.account] if behaviour.account else Account()
         by_model[endpoint.model] += [_Endpoint(behaviour, endpoint.dialect, account, loads, means)]
     return [
         [
             way
-            for model in config.fallback.chain(calls[0].load.model)
+            for model in config.fallback.chain(config.model_of(calls[0].load.model))
             for way in sorted(by_model[model], key=lambda way: way.quickest(calls[0]))
         ]
         for calls in loads

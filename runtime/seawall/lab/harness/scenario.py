@@ -83,6 +83,9 @@ class Scenario(Section, frozen=True, kw_only=True):
         nowhere = {"base_url": "http://nowhere.invalid", "cloud": None}
         endpoints = {}
         for name, behaviour in self.providers.items():
+            if "provider" in given.get(name, {}):  # which gives its address and its dialect
+                endpoints[name] = given[name]
+                continue
             endpoint = {"dialect": vendor_of(behaviour).dialect} | given.get(name, {})
             if "base_url" not in endpoint and behaviour.like not in (None, "vllm"):
                 endpoint = {"hosted": True} | endpoint  # as that provider's own address would say
@@ -91,6 +94,8 @@ class Scenario(Section, frozen=True, kw_only=True):
             config = load_config(self.config | {"endpoints": endpoints}, need_keys=False)
         except ValidationError as error:
             raise ValidationError(f"{where}: {error}") from None
+        for name in (name for name in config.endpoints if name not in self.providers):
+            raise ValidationError(f"{where}: the endpoint {name!r} needs a [providers] table")
         self._check_names(config, where)
         simulated = {
             name: replace(
@@ -103,10 +108,10 @@ class Scenario(Section, frozen=True, kw_only=True):
             )
             for name, endpoint in config.endpoints.items()
         }
-        return replace(config, endpoints=simulated)
+        return replace(config.resolved, endpoints=simulated)
 
     def _check_names(self, config: Config, where: str) -> None:
-        models = {endpoint.model for endpoint in config.endpoints.values()}
+        models = config.names_for()
         classes = policies(config.retry_policy)
         for load in self.loads:
             places = {(load.request_class, load.model): "a load"}
@@ -136,7 +141,7 @@ class Scenario(Section, frozen=True, kw_only=True):
         classes = policies(config.retry_policy)
         calls: list[Call] = []
         for number, written in enumerate(self.loads):
-            load = replace(written, model=written.model or first)
+            load = replace(written, model=config.model_of(written.model or first))
             random = Random(f"{seed} load {number}")
             # A day's trace must not leave the morning's calls waiting until the evening.
             waits = (

@@ -76,7 +76,7 @@ def summarise(
     steps = _Steps(step_of(scenario), end)
 
     def size(call: Call) -> int:
-        name = first[call.load.model]
+        name = first[config.model_of(call.load.model)]
         dialect = config.endpoints[name].dialect
         return call.prompt_tokens + output_tokens(scenario.providers[name], dialect, call)
 
