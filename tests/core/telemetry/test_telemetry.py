@@ -1,3 +1,4 @@
+import json
 import sys
 from types import SimpleNamespace
 
@@ -12,8 +13,9 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 
 from seawall import Usage
-from seawall.lab import Answer, Fail, Hang, Provider
+from seawall.lab import Answer, Fail, Hang, Provider, Raw
 from tests.cli.commands import finish
+from tests.gateway.gateways import BODIES, CHAT, in_memory
 from tests.providers.apis.canned import completion, endpoint, message, text
 from tests.support import outcome, read, running, together
 
@@ -214,3 +216,26 @@ with provider.get_tracer("host").start_as_current_span("request"):
 def test_nothing_is_imported_or_built_until_the_host_sets_a_provider(tmp_path):
     expected = "chat a True,chat a True,request False,"
     assert finish(tmp_path, sys.executable, "-c", LATE) == (0, expected, "")
+
+
+async def test_an_attempt_has_the_providers_id_and_no_metric_does(otel):
+    answer = Raw(200, json.dumps(completion()), headers={"x-request-id": "req_77"})
+    async with running({"a": Provider(answer)}) as runtime:
+        reply = await runtime.generate("Hi")
+        points = str(otel.points())
+    attempt, call = otel.spans()
+    assert attempt.attributes["seawall.provider_request_id"] == "req_77"
+    assert call.attributes["seawall.request_id"] == reply.request_id
+    assert "req_77" not in points and reply.request_id not in points
+
+
+async def test_a_mounted_gateway_keeps_the_span_of_a_host_that_has_joined_the_trace(otel):
+    async with in_memory({"a": Provider()}) as client:
+        with otel.tracer.start_as_current_span("server") as server:
+            for trace_id in server.context.trace_id, 7:
+                headers = {"traceparent": f"00-{trace_id:032x}-{9:016x}-01"}
+                assert (await client.post(CHAT, json=BODIES[CHAT], headers=headers)).is_success
+            assert trace.get_current_span() is server
+    _, joined, _, other, _ = otel.spans()
+    assert joined.parent == server.context
+    assert (other.parent.trace_id, other.parent.span_id) == (7, 9)
