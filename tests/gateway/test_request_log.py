@@ -194,7 +194,7 @@ async def test_a_header_names_the_user_in_any_language(virtual_time):
     async with in_memory({"a": Provider()}, **KEYED) as client:
         client.runtime.subscribe(events.append)
         headers = {"x-seawall-user": "zoë".encode(), "x-seawall-tags": "team=caf%C3%A9%2C%0A1"}
-        await client.post(MESSAGES, json=BODIES[MESSAGES] | {"user": "other"}, headers=headers)
+        await client.post(CHAT, json=BODIES[CHAT] | {"user": "other"}, headers=headers)
     expected = ("NORTH_KEY", "zoë", {"team": "café,\n1"})
     assert part(client.log[0], "key", "user", "tags") == expected
     assert (events[0].key, events[0].user, events[0].tags) == expected

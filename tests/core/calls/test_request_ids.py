@@ -75,7 +75,7 @@ async def test_an_attempt_has_its_end_user(virtual_time, keywords, user):
         assert (await runtime.generate("Hi", **keywords)).attempts[0].user == user
 
 
-async def test_the_sdks_find_the_id(virtual_time):
+async def test_the_sdks_find_the_id():
     hi, events = [{"role": "user", "content": "Hi"}], []
     async with running({"a": Provider(Fail(400))}) as runtime:
         runtime.subscribe(events.append)
