@@ -8,13 +8,14 @@ from seawall.lab import Provider
 from tests.cli.commands import serving, write_config
 from tests.gateway.gateways import KEYED, RESPONSES, process, said
 from tests.gateway.test_command import post
+from tests.stores.support import empty
 
 
-@pytest.mark.parametrize("store", ["file", "redis"])
+@pytest.mark.parametrize("store", ["file", "redis", "postgres"])
 @pytest.mark.slow
 def test_running_gateways_put_it_back_and_newer_ones_accept_it(tmp_path, request, store):
-    redis = request.getfixturevalue("redis_server") if store == "redis" else None
-    options = ("--store", redis.url) if redis else ()
+    shared = None if store == "file" else request.getfixturevalue(f"{store}_server")
+    options = ("--store", shared.url) if shared else ()
 
     def status(server, id):
         return post(server, RESPONSES, previous_response_id=id).status_code
@@ -24,9 +25,9 @@ def test_running_gateways_put_it_back_and_newer_ones_accept_it(tmp_path, request
         with process(tmp_path, *options) as old:
             first = post(old, RESPONSES).json()["id"]
             old.send_signal(signal.SIGSTOP)  # so that the next starts before it can notice
-            if redis:
-                redis.send("FLUSHALL")
-                redis.restart()
+            if shared:
+                shared.restart()
+                empty(shared)
             else:
                 (tmp_path / "seawall.db.secret").unlink()
             with process(tmp_path, *options) as new:
@@ -38,4 +39,4 @@ def test_running_gateways_put_it_back_and_newer_ones_accept_it(tmp_path, request
                 assert {status(each, id) for each in (old, new) for id in (first, second)} == {200}
         with process(tmp_path, *options) as later:
             assert {status(later, id) for id in (first, second)} == {200}
-    assert redis or (tmp_path / "seawall.db.secret").stat().st_mode & 0o777 == 0o600
+    assert shared or (tmp_path / "seawall.db.secret").stat().st_mode & 0o777 == 0o600

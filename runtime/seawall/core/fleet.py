@@ -1,4 +1,4 @@
-"""Sharing pauses, open circuits and declared limits with other processes, through Redis.
+"""Sharing pauses, open circuits and declared limits with other processes, through the store.
 
 One task makes one exchange with the store at a time, for all endpoints, limit groups and active
 tenants: at once when there is news, and otherwise a few times a second. Another stands in for a
@@ -10,7 +10,6 @@ import logging
 import secrets
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
@@ -24,6 +23,7 @@ from seawall_machines.audience import Audience
 from seawall_machines.changes import StateChanged
 from seawall_machines.failures.errors import FAILURES, AgentError, StoreError, error_for
 from seawall_machines.limits.overload import LONG_PAUSE
+from seawall_machines.limits.reports import Answer, Ask, News, Report
 from seawall_machines.limits.share import Grant, Want
 from seawall_machines.limits.units import TOKEN_LIMITS
 
@@ -40,24 +40,6 @@ _GRACE = 3.0  # through a shorter absence of the store, calls simply wait
 _RECONNECT = 0.5
 _MOST_PERMITS = 64
 _LONGEST_NEWS = 86400.0  # the store takes no key that never expires
-
-
-class News(Struct, frozen=True):
-    """A pause or an open circuit. The provider's own words stay out of the store."""
-
-    id: str
-    wait: float
-    subtype: str
-    status: int | None
-    suspect: int | None = None  # the fingerprint of the one request that has met it
-    tenant: str | None = None  # the one tenant that has
-
-
-class Answer(Struct, frozen=True):
-    pause: News | None
-    open: News | None
-    grant: Grant | None = None
-    members: int = 0
 
 
 Party = EndpointState | Group | TenantState  # whatever can declare limits
@@ -77,7 +59,7 @@ class Link(Struct):
 class Fleet:
     def __init__(self, supervisor: Supervisor, limits: SharedLimits) -> None:
         self._supervisor = supervisor
-        self._script = limits
+        self._limits = limits
         self._member = secrets.token_hex(8)
         self._links: dict[Party, Link] = {}
         self._is_relaying = False  # what the actors now report came from the fleet
@@ -128,14 +110,14 @@ class Fleet:
     async def _run(self) -> None:
         while True:
             try:
-                async with self._script.connected():
+                async with self._limits.connected():
                     while True:
                         left = self._left
                         is_wasted = await self._exchange()
                         if left:
                             left.set()
                         if self._failure:
-                            logger.warning("the store %s is back", self._script.name)
+                            logger.warning("the store %s is back", self._limits.name)
                         self._failure, self._silence = None, 0.0
                         self._joined.set()
                         if is_wasted:  # a call has one permit of two, and would ask without end
@@ -167,11 +149,10 @@ class Fleet:
         asked = [(party, link, _want(party)) for party, link in self._links.items()]
         now, sent = self._supervisor.timers.now(), [link.told.copy() for _, link, _ in asked]
         reports = [_report(party, link, want, now) for party, link, want in asked]
-        answers = await self._script.run(self._member, msgspec.json.encode(reports))
+        answers = await self._limits.run(self._member, reports)
         grants = []
-        for (party, link, want), told, data in zip(asked, sent, answers, strict=True):
+        for (party, link, want), told, answer in zip(asked, sent, answers, strict=True):
             link.told = {kind: each for kind, each in link.told.items() if each != told.get(kind)}
-            answer = msgspec.json.decode(data, type=Answer)
             link.members = answer.members
             if link.actor:
                 self._is_relaying = True
@@ -286,7 +267,7 @@ def _want(state: Party) -> Want | None:
     return share.want if share and state.waiting else None
 
 
-def _report(state: Party, link: Link, want: Want | None, now: float) -> dict[str, Any]:
+def _report(state: Party, link: Link, want: Want | None, now: float) -> Report:
     told = {
         kind: msgspec.structs.replace(news, wait=max(0.0, at + news.wait - now))
         for kind, (news, at) in link.told.items()
@@ -300,15 +281,16 @@ def _report(state: Party, link: Link, want: Want | None, now: float) -> dict[str
             state.declared.limits,
             state.group if isinstance(state, EndpointState) else None,
         )
-        ask = {
-            "open": state.in_flight,
-            "group": _key(group) if group and group.declared.share else None,
-            "is_member": link.members > 0,
-            "corrections": corrections,
-            "count": min(state.waiting, _MOST_PERMITS) if want else 0,
-            **msgspec.structs.asdict(want or Want(0, ())),
-            "max_concurrency": config.max_concurrency,
-            "requests_per_minute": config.requests_per_minute,
-            "token_limits": [getattr(config, key) for key in TOKEN_LIMITS],
-        }
-    return {"key": link.key, "pause": told.get("pause"), "open": told.get("open"), "ask": ask}
+        ask = Ask(
+            max_concurrency=config.max_concurrency,
+            requests_per_minute=config.requests_per_minute,
+            token_limits=tuple(getattr(config, key) for key in TOKEN_LIMITS),
+            group=_key(group) if group and group.declared.share else None,
+            is_member=link.members > 0,
+            open=state.in_flight,
+            corrections=corrections,
+            count=min(state.waiting, _MOST_PERMITS) if want else 0,
+            priority=want.priority if want else 0,
+            tokens=want.tokens if want else (),
+        )
+    return Report(link.key, told.get("pause"), told.get("open"), ask)

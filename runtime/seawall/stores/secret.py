@@ -15,6 +15,7 @@ import anyio
 from seawall_machines.failures.errors import StoreError, ValidationError
 
 from . import open_store
+from .store import KEPT_SECRETS
 
 logger = logging.getLogger("seawall.serve")
 
@@ -53,6 +54,12 @@ async def keep_secrets(store: str, known: list[str], use: Callable[[list[str]], 
                     use(known := found)
                     await anyio.sleep(_POLL)
         await anyio.sleep(_POLL)
+
+
+def merged(stored: list[str], known: list[str], new: str) -> tuple[list[str], int]:
+    """What a store is to hold, and how many known secrets it had lost. `secret.lua` repeats it."""
+    lost = [each for each in known if each not in stored]
+    return [*lost, *stored][:KEPT_SECRETS] or [new], len(lost)
 
 
 def _fresh() -> str:

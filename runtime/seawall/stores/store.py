@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:  # a plain call should not pay to import them
+    from seawall_machines.limits.reports import Answer, Report
+
     from .jobs import JobStore
     from .keys import KeyStore
     from .spending import SpendingStore
@@ -26,8 +28,8 @@ class SharedLimits(Protocol):
     def connected(self) -> AbstractAsyncContextManager[None]:
         """A connection for `run`. It may be entered again once it has failed."""
 
-    async def run(self, member: str, reports: bytes, /) -> list[bytes]:
-        """Take one member's reports and answer each, in one commit. `core/fleet.py` has both."""
+    async def run(self, member: str, reports: Sequence[Report], /) -> list[Answer]:
+        """Take one member's reports and answer each, in one commit."""
 
 
 class Store(ABC):

@@ -1,4 +1,4 @@
-"""A limit group's and a tenant's limits, over several runtimes on one real Redis."""
+"""A limit group's and a tenant's limits, over several runtimes on one real server."""
 
 from contextlib import asynccontextmanager
 
@@ -36,9 +36,9 @@ async def two(url, providers, **sections):
         },
     ],
 )
-async def test_a_limit_holds_across_endpoints_and_processes(redis_server, sections):
+async def test_a_limit_holds_across_endpoints_and_processes(url, sections):
     providers = {name: Provider(default=Answer("ok", delay=0.02)) for name in "ab"}
-    async with two(redis_server.url, providers, **sections) as runtimes:
+    async with two(url, providers, **sections) as runtimes:
         calls = iter([(each, model) for each in runtimes for model in "ab"] * 3)
 
         def call():
@@ -50,9 +50,9 @@ async def test_a_limit_holds_across_endpoints_and_processes(redis_server, sectio
     assert sum(len(each.requests) for each in providers.values()) == 5
 
 
-async def test_a_pause_reaches_the_rest_of_the_group_in_another_process(redis_server):
+async def test_a_pause_reaches_the_rest_of_the_group_in_another_process(url):
     providers = {"a": Provider(Fail(429, retry_after=50)), "b": Provider()}
-    async with two(redis_server.url, providers, endpoints=GROUP) as (first, second):
+    async with two(url, providers, endpoints=GROUP) as (first, second):
         await outcome(first.generate("Hi", model="a", timeout=5))
         with anyio.fail_after(20):
             while second.statistics()["b"].new_request_wait < 20:

@@ -7,6 +7,7 @@ from ..store import KEPT_SECRETS, SharedLimits, Store, SyncSecrets
 from .address import Address  # first, as it says what to install
 from .jobs import RedisJobs
 from .keys import RedisKeys
+from .limits import RedisLimits
 from .script import RedisScript
 from .spending import RedisSpending
 
@@ -47,7 +48,7 @@ class RedisStore(Store):
             yield sync
 
     def limits(self) -> SharedLimits:
-        return RedisScript(self._address, "fleet.lua")
+        return RedisLimits(RedisScript(self._address, "fleet.lua"))
 
     @asynccontextmanager
     async def _connected(self, file: str) -> AsyncIterator[RedisScript]:

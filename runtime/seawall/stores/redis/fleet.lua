@@ -1,5 +1,5 @@
 -- One member's exchange with its fleet: it reports on each endpoint, limit group and active tenant,
--- and learns what others know.
+-- and learns what others know. It repeats `limits/ledger.py`, and a test holds the two equal.
 -- Every key expires within minutes, so nothing here outlives the fleet.
 local me, reports = ARGV[1], cjson.decode(ARGV[2])
 local clock = redis.call('TIME')
@@ -66,14 +66,13 @@ local function permits(key, ask)
   local remembers_me, heard_at = false, 0
   for i = 1, #fields, 2 do
     local member = cjson.decode(fields[i + 1])
-    heard_at = math.max(heard_at, member.at)
-    if fields[i] == me then
-      remembers_me = true
-      mine.turn = ask.count > 0 and member.turn or nil
-    elseif math.abs(now - member.at) > ALIVE then
+    if math.abs(now - member.at) > ALIVE then
       redis.call('HDEL', key .. 'members', fields[i])
+    elseif fields[i] == me then
+      remembers_me, heard_at = true, math.max(heard_at, member.at)
+      mine.turn = ask.count > 0 and member.turn or nil
     else
-      open, members = open + member.open, members + 1
+      open, members, heard_at = open + member.open, members + 1, math.max(heard_at, member.at)
       if member.turn and member.at > now - KEEPS_TURN then first = math.min(first, member.turn) end
     end
   end

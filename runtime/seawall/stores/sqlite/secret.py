@@ -8,8 +8,7 @@ import anyio.to_thread
 
 from seawall_machines.failures.errors import StoreError
 
-from ..secret import VARIABLE
-from ..store import KEPT_SECRETS
+from ..secret import VARIABLE, merged
 
 
 async def sync_file(path: Path, known: list[str], new: str) -> tuple[list[str], int]:
@@ -22,12 +21,11 @@ async def sync_nowhere(known: list[str], new: str) -> tuple[list[str], int]:
 
 def _sync(path: Path, known: list[str], new: str) -> tuple[list[str], int]:
     try:
-        stored = _read(path)
-        lost = [each for each in known if each not in stored]
-        if lost or not stored:
-            _write(path, [*lost, *stored][:KEPT_SECRETS] or [new])
+        kept, lost = merged(stored := _read(path), known, new)
+        if kept != stored:
+            _write(path, kept)
             stored = _read(path)
-        return stored or known, len(lost)
+        return stored or known, lost
     except OSError as error:
         raise StoreError(f"cannot keep {path}: {error.strerror}; or set {VARIABLE}") from None
 
