@@ -1,6 +1,6 @@
 """How a store answers the members of a fleet: whose news stands, and who gets permits.
 
-Redis must decide inside a script, so `stores/redis/fleet.lua` repeats this. A test holds them equal.
+Redis must decide in a script, so `stores/redis/fleet.lua` repeats this. A test holds them equal.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

@@ -152,9 +152,7 @@ async def test_a_store_that_comes_back_empty_gives_no_slot_twice(server):
     assert a.peak_in_flight == 4
 
 
-async def test_a_store_that_cannot_be_used_is_refused_without_its_password(
-    server, monkeypatch
-):
+async def test_a_store_that_cannot_be_used_is_refused_without_its_password(server, monkeypatch):
     monkeypatch.setattr("seawall.stores.redis.script._TIMEOUT", 0.3)
     server.kill()
     url = server.url.replace("postgres@", "").replace("//", "//user:hunter2-secret@")

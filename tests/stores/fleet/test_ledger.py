@@ -46,7 +46,9 @@ def some_reports(random, now, limits):
         if random.random() < 0.1:
             holds = random.choice([(), (), (7,), (None, "north"), (7, "north")])
             wait = random.choice([0, 0.125, 2, 30])
-            return News(str(random.random()), wait, "rate_limit", random.choice([None, 429]), *holds)
+            return News(
+                str(random.random()), wait, "rate_limit", random.choice([None, 429]), *holds
+            )
 
     def report(key):
         second = int(now) - random.choice([0, 1, 30, 61, 62])
@@ -86,7 +88,10 @@ async def test_the_script_answers_as_the_machine_does(redis_server, seed):
                 empty(redis_server)
                 entries = {}
             redis_server.send(f"SET now {now * 1000:.0f}")
-            [member], reports = random.choices("abc", [10, 10, 1]), some_reports(random, now, limits)
+            [member], reports = (
+                random.choices("abc", [10, 10, 1]),
+                some_reports(random, now, limits),
+            )
             loaded = {
                 name: msgspec.json.decode(entry, type=Entry)
                 for name, entry in entries.items()
@@ -102,7 +107,9 @@ async def test_the_script_answers_as_the_machine_does(redis_server, seed):
 @pytest.mark.parametrize("isolation", ["read committed", "serializable"])
 async def test_members_who_ask_at_once_are_granted_no_more_than_the_limit(postgres_url, isolation):
     database = postgres_url.rpartition("/")[2]
-    sql(postgres_url, f"ALTER DATABASE {database} SET default_transaction_isolation = '{isolation}'")
+    sql(
+        postgres_url, f"ALTER DATABASE {database} SET default_transaction_isolation = '{isolation}'"
+    )
     names, reports = iter("abcdef"), [Report("k", ask=ask(requests_per_minute=25, count=1))]
 
     async def member():

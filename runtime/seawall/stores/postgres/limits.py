@@ -36,7 +36,7 @@ _LOAD = f"""
 """
 _SAVE = """
     WITH given AS {given}, swept AS (
-        DELETE FROM seawall.fleet WHERE expires <= :now AND name NOT IN (SELECT name FROM given)
+        DELETE FROM seawall.fleet WHERE expires <= :now AND name NOT IN (SELECT id FROM given)
     )
     INSERT INTO seawall.fleet SELECT * FROM given
     ON CONFLICT (name) DO UPDATE SET entry = excluded.entry, expires = excluded.expires
@@ -97,5 +97,5 @@ def _load(session: Session, needed: list[str]) -> tuple[float, dict[str, Entry]]
 
 def _save(session: Session, changed: dict[str, Entry], now: float) -> None:
     rows = [(name, msgspec.json.encode(it).decode(), it.expires) for name, it in changed.items()]
-    given = session.table_of("rows", name="TEXT", entry="TEXT", expires="DOUBLE PRECISION")
+    given = session.table_of("rows", id="TEXT", entry="TEXT", expires="DOUBLE PRECISION")
     session.execute(_SAVE.format(given=given), rows=msgspec.json.encode(rows).decode(), now=now)
