@@ -1,12 +1,12 @@
-"""`seawall serve` with keys, prices and a budget on, beside other gateways. It needs Linux.
+"""`seawall serve` with its log, stored keys, prices and a budget, beside others. It needs Linux.
 
     python -m benchmarks.gateway [cpu] [latency] [streams] [overload] \\
-        [--smg venv/bin/smg] [--vllm-router venv/bin/vllm-router] \\
+        [--before an/older/checkout] [--smg venv/bin/smg] [--vllm-router venv/bin/vllm-router] \\
         [--portkey node_modules/@portkey-ai/gateway] [--litellm venv/bin/litellm]
 
 Everything runs in a network namespace that has only loopback. For `cpu` and `latency`, the gateways
-take turns on one core, and the client and the provider have the others. No gateway logs a healthy
-request or exports traces, and those that keep Prometheus metrics by default still do.
+take turns on one core, and the client and the provider have the others. Only Seawall logs a healthy
+request, to a file. None exports traces, and those that keep Prometheus metrics by default still do.
 
 The peers do less. smg, vllm-router and Portkey's open-source gateway run with no keys or accounts.
 LiteLLM, with no database, checks its master key and prices each call but stores nothing. Portkey
@@ -33,10 +33,13 @@ from tempfile import TemporaryDirectory
 import httptools
 import httpx
 import tomli_w
+from anyio.from_thread import start_blocking_portal
 
 from benchmarks import canned
 from benchmarks.isolation import bare_environment, is_isolated, run_isolated
 from seawall import lab, load_config
+from seawall.stores import open_store
+from seawall.stores.keys import StoredKey, digest_of
 
 PARTS = ("cpu", "latency", "streams", "overload")
 SCENARIOS = ["batch", "queueing", "flood", "hang", "errors", "outage"]
@@ -141,7 +144,9 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def seawall(urls, config=None):
+@contextmanager
+def seawall(urls, config=None, tree=None):
+    """With `tree`, it is that checkout's, and has its keys in variables."""
     config = config or {}
     priced = {"price": {"input": 1, "output": 4}}
     endpoints = {
@@ -149,11 +154,26 @@ def seawall(urls, config=None):
         for name, url in urls.items()
     }
     budget = {"usd": 1_000_000, "per": "month"}
-    tenants = {name: {"key_env": name, "highest_class": name, "budget": budget} for name in KEYS}
+    tenants = {name: {"highest_class": name, "budget": budget} for name in KEYS}
+    variables = {"operator": OPERATOR_KEY}
+    if tree:
+        tenants = {name: tenant | {"key_env": name} for name, tenant in tenants.items()}
+        variables |= KEYS | {"PYTHONPATH": f"{tree}/machines:{tree}/runtime"}
     gateway = {"operator_key_env": "operator"}
     text = tomli_w.dumps(config | {"endpoints": endpoints, "tenants": tenants, "gateway": gateway})
-    command = [sys.executable, "-m", "seawall", "serve", "--port", "PORT"]
-    return launched(command, {"seawall.toml": text}, operator=OPERATOR_KEY, **KEYS)
+    with TemporaryDirectory() as folder:
+        store = f"{folder}/seawall.db"
+        if not tree:
+            with start_blocking_portal() as portal:
+                portal.call(store_keys, store)
+        command = [sys.executable, "-m", "seawall", "serve", "--port", "PORT", "--store", store]
+        with launched(command, {"seawall.toml": text}, **variables) as target:
+            yield target
+
+
+async def store_keys(store):
+    async with open_store(store).keys() as keys:
+        await keys.restore([StoredKey(digest_of(key), who, "ci", 0) for who, key in KEYS.items()])
 
 
 @contextmanager
@@ -195,6 +215,7 @@ def router(command, urls):
 
 
 PEERS = {  # each is started with the path in its option, and the provider's URL for each model
+    "Before": lambda tree, urls: seawall(urls, tree=tree),
     "smg": lambda program, urls: router([program, "launch"], urls),
     "vllm-router": lambda program, urls: router([program], urls),
     "Portkey": portkey,

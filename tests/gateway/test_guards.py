@@ -367,3 +367,11 @@ async def test_one_tenant_cannot_take_all_the_room(virtual_time, monkeypatch, li
             assert (await post()).status_code == 429
             assert (await post(headers=bearer(SOUTH))).is_success
         assert (await post()).is_success
+
+
+async def test_a_probe_needs_no_listed_host():
+    """HAProxy's plain check sends none, and Traefik's sends the replica's own name."""
+    async with in_memory({"a": Provider()}, **KEYED) as client:
+        for host in ("", "replica-1:4141"):
+            for path in ("/healthz", "/readyz"):
+                assert (await client.get(path, headers={"host": host})).status_code == 200

@@ -239,13 +239,22 @@ def test_serve_writes_each_line_to_standard_output(tmp_path):
             )
             with connect(server) as client:
                 client.sendall(b"private words\r\n\r\n")
-                refusal = client.recv(9999).decode()
+                refusals = [client.recv(9999).decode()]
+            with connect(server) as client:
+                head = f"POST {CHAT} HTTP/1.1\nhost: localhost\nx-api-key: {NORTH}\n"
+                head += "content-type: application/json\ntransfer-encoding: chunked\n"
+                client.sendall(f"{head}expect: 100-continue\n\n".replace("\n", "\r\n").encode())
+                assert b"Continue" in client.recv(9999)
+                client.sendall(b"private words\r\n")
+                refusals.append(client.recv(9999).decode())
             server.send_signal(signal.SIGTERM)
             out, _ = server.communicate(timeout=30)
-    call, refused = map(json.loads, out.splitlines())
+    call, *refused = map(json.loads, out.splitlines())
     assert part(call, "request_id", "tenant") == (got.headers["x-request-id"], "north")
-    assert f"x-request-id: {refused['request_id']}\r\n" in refusal
-    assert part(refused, "status", "outcome") == (400, "refused") and b"private" not in out
+    for line, refusal, tenant in zip(refused, refusals, (None, "north"), strict=True):
+        assert f"x-request-id: {line['request_id']}\r\n" in refusal
+        assert part(line, "status", "outcome", "tenant") == (400, "refused", tenant)
+    assert b"private" not in out
 
 
 def test_a_reader_that_has_stopped_stalls_no_call_and_is_told_what_it_missed(tmp_path):

@@ -17,10 +17,10 @@ import anyio
 import httptools
 from msgspec import Struct, field
 
-from ..providers.apis.codec import encode
 from .calls import Response
 from .exchange import Exchange
 from .handler import Handler
+from .refusals import Refusal
 
 HEAD_SECONDS = 10.0
 MAX_HEAD_BYTES = 64 * 1024
@@ -92,9 +92,9 @@ class Connection(asyncio.Protocol):
         self._others.open.add(self)
         if not (peer := transport.get_extra_info("peername")):  # it has left already
             return self.close()
+        self._peer = peer[0]
         if not self._others.has_room():
             return self._refuse(503, "the gateway has too many connections")
-        self._peer = peer[0]
         self._await_head()
         self._task = self._loop.create_task(self._serve())
 
@@ -312,8 +312,8 @@ class Connection(asyncio.Protocol):
             self._refusal = self._refusal or (status, why)
             return
         if not (self.transport.is_closing() or (request and request.is_begun)):
-            body = encode({"type": "error", "error": {"type": "api_error", "message": why}})
-            response = Response(status, {"content-type": "application/json"}, body)
+            response = self._handler.refuse(Refusal(status, why), self._peer, request)
+            body = cast("bytes", response.body)
             framing = f"content-length: {len(body)}\r\nconnection: close\r\n"
             self.transport.write(self.head(response, framing) + body)
         self.close()

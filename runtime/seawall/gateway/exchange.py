@@ -207,7 +207,7 @@ class Exchange(Struct, eq=False):
         if self.share:
             self.share.close()
         self.is_answered = True
-        self.scope = self.admission = self.events = self.error = None
+        self.scope = self.admission = self.events = self.error = self.origin.calls = None
 
     async def watch(self, ping_interval: float) -> None:
         """Run beside the call, to cancel it if the client leaves and to break long silences."""

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from seawall_machines.failures.errors import AgentError, ClosedError, StoreError, ValidationError
 
-from ..core.calls.origin import Origin, current_origin, end_user, new_request_id
+from ..core.calls.origin import current_origin, end_user, new_request_id
 from ..core.calls.runtime import Runtime, accounts_of, bookkeeper_of, check_runtime
 from ..core.config.loading import ConfigSource, load_config
 from ..core.telemetry.propagation import join_trace, leave_trace
@@ -42,8 +42,9 @@ logger = logging.getLogger("seawall.serve")
 
 _VECTOR_BYTES = 2**15  # about what one embedding comes to in an answer
 _PATROL = 0.05  # seconds; a call that ends sooner is not worth a task to watch it
+_PROBES = ("/healthz", "/readyz")
 _MESSAGES, _RESPONSES = "anthropic", "responses"
-_ROUTINE = ("/healthz", "/readyz", "/metrics", "/statistics")  # logged only when they are refused
+_ROUTINE = (*_PROBES, "/metrics", "/statistics")  # logged only when they are refused
 _PAGES = (*_ROUTINE, "/models", "/balance")
 
 
@@ -161,19 +162,22 @@ class Handler:
         self._open.remove(exchange)
         self._unwatched.discard(exchange)
         if exchange.record.path not in _ROUTINE or exchange.error:
-            self._log.request(exchange.concluded(), exchange.origin, exchange.began)
+            self._log.request(exchange.concluded(), exchange.origin.calls or [], exchange.began)
         exchange.close()
 
-    def refuse(self, refusal: Refusal, peer: str | None) -> Response:
-        """The answer to what its server could not take for a request."""
-        origin = Origin(request_id=new_request_id(), calls=None)
-        record = RequestRecord(datetime.now(UTC), origin.request_id, peer, status=refusal.status)
-        record.note(refusal)
+    def refuse(self, refusal: Refusal, peer: str | None, exchange: Exchange | None) -> Response:
+        """The answer to what its server could not read, which may be the body of an exchange."""
+        if exchange and exchange in self._open:  # it is recorded as it closes
+            record, exchange.error = exchange.record, refusal
+            record.status = refusal.status
+        else:
+            record = RequestRecord(datetime.now(UTC), new_request_id(), peer, status=refusal.status)
+            record.note(refusal)
+            self._log.request(record, [], running_loop().now())
         self._tally.refused[refusal.status] += 1
-        self._log.request(record, origin, running_loop().now())
         error = {"type": "error", "error": {"type": "api_error", "message": refusal.message}}
         response = pages.json_page(error, refusal.status or 400)
-        stamp(response.headers, origin.request_id)
+        stamp(response.headers, record.request_id)
         return response
 
     async def _answer(self, exchange: Exchange) -> None:
@@ -188,7 +192,8 @@ class Handler:
         if self._access.keys is None and path != "/healthz":
             await self._access.follower.first_look()
         access = self._access.get()
-        access.check_origin(headers)
+        if path not in _PROBES:  # a balancer's check may send any `Host`, or none
+            access.check_origin(headers)
         if not route or exchange.method != "POST":
             return await exchange.reply(await self._page(exchange, path, access))
 
@@ -299,7 +304,7 @@ class Handler:
     async def _page(self, exchange: Exchange, path: str, access: Access) -> Response:
         """The answer to what is no call, or else its refusal."""
         headers, is_read = exchange.headers, exchange.method in ("GET", "HEAD")
-        if is_read and path in ("/healthz", "/readyz"):
+        if is_read and path in _PROBES:
             trouble = "draining" if self._is_leaving else "no store" if access.keys is None else ""
             status = trouble if trouble and path == "/readyz" else "ok"
             return pages.json_page({"status": status}, 200 if status == "ok" else 503)

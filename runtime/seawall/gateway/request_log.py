@@ -17,7 +17,7 @@ from msgspec import Struct
 from seawall_machines.config import Config
 from seawall_machines.failures.errors import AgentError, Attempt, ClosedError
 
-from ..core.calls.origin import Books, Origin
+from ..core.calls.origin import Books
 from ..loop import running_loop
 from .calls import COST_DIGITS
 from .refusals import Refusal
@@ -112,8 +112,7 @@ class RequestLog:
         if self._lines:
             self._lines.write(event_line(name, **fields))
 
-    def request(self, record: RequestRecord, origin: Origin, began: float) -> None:
-        calls, origin.calls = origin.calls or [], None
+    def request(self, record: RequestRecord, calls: list[Books], began: float) -> None:
         if not self._lines:
             return
         record.duration = _rounded(self._now() - began)
