@@ -446,6 +446,7 @@ def overload(names, jobs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", default=PARTS, help=f"default: {' '.join(PARTS)}")
+    parser.add_argument("--before", help="a checkout of an older Seawall")
     parser.add_argument("--smg", help="the smg program, from the package of that name")
     parser.add_argument("--vllm-router", help="the vllm-router program, likewise")
     parser.add_argument("--portkey", help="the folder of the npm package @portkey-ai/gateway")
