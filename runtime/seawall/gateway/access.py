@@ -37,7 +37,7 @@ _WHY_DEAD: dict[KeyState, str] = {
 
 class Caller(Struct, frozen=True):
     tenant: str | None  # None where there are no keys
-    models: tuple[str, ...]
+    models: Mapping[str, str]  # each name that it may ask for, and the model that it stands for
     classes: tuple[str, ...]
     usual_class: str = "foreground"
     is_scoped: bool = False  # it may name only the stored state that it was given
@@ -67,11 +67,12 @@ class Caller(Struct, frozen=True):
         if name not in self.classes:
             raise Refusal(403, f"the request class must be one of {', '.join(self.classes)}")
 
-    def check_model(self, model: object) -> None:
-        """A model that it may not use looks the same as one that does not exist."""
-        if model not in self.models:
-            status = 404 if isinstance(model, str) else 400
+    def check_model(self, name: object) -> str:
+        """Gives the model. One that it may not use looks the same as one that does not exist."""
+        if not (isinstance(name, str) and name in self.models):
+            status = 404 if isinstance(name, str) else 400
             raise Refusal(status, f"`model` must be one of: {', '.join(self.models)}")
+        return self.models[name]
 
     def check_inner_models(self, names: Names) -> None:
         """A model that a request names inside itself is run by the provider, under its name."""
@@ -117,7 +118,7 @@ class Access:
         self.config, self.keys = config, keys
         self.settings = config.gateway
         self._hosts = {"localhost", *(host.lower() for host in self.settings.hosts)}
-        self._models = tuple(dict.fromkeys(each.model for each in config.endpoints.values()))
+        self._models = config.names_for()
         self._anyone = Caller(None, self._models, tuple(policies(config.retry_policy)))
         self._callers: dict[str, Caller] = {}
         self._operator: str | None = None
@@ -180,9 +181,10 @@ class Access:
         usual = "foreground" if "foreground" in classes else tenant.highest_class
         models, upstream = self._models, None
         if tenant.models is not None:
-            models = tuple(tenant.models)
+            models = self.config.names_for(tenant)
             own = [each for each in self.config.endpoints.values() if each.model in models]
-            upstream = {each.model: each.upstream_model for each in reversed(own)}
+            first = {each.model: each.upstream_model for each in reversed(own)}
+            upstream = {name: first[model] for name, model in models.items()}
             upstream |= {each.upstream_model: each.upstream_model for each in own}
         return Caller(name, models, classes, usual, tenant.stored_state == "own", tenant, upstream)
 
@@ -233,7 +235,8 @@ class Access:
         if new.is_scoped and not old.is_scoped:
             raise Refusal(403, "the key lost its right to any stored state; send the request again")
         if admitted.model and new.upstream is not None and new.rights.models != old.rights.models:
-            new.check_model(admitted.model)
+            if new.check_model(admitted.model) != admitted.model:
+                raise Refusal(404, "that name is now another model's; send the request again")
             new.check_inner_models(Names(admitted.body))
         is_retired = admitted.request_class not in self._anyone.classes
         if not (is_retired and new.rights.highest_class == old.rights.highest_class):

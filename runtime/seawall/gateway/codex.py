@@ -38,7 +38,7 @@ def resumable(body: Json, config: Config) -> Json:
     said = (i for i in reversed(items) if isinstance(i, dict) and i.get("type") != "reasoning")
     if next(said, {}).get("role") != "assistant":
         return body
-    chain = config.fallback.chain(model)
+    chain = config.resolved.fallback.chain(model)
     if any(e.dialect == "anthropic" and e.model in chain for e in config.endpoints.values()):
         return body | {"input": [*items, _GO_ON]}
     return body

@@ -227,7 +227,7 @@ class Handler:
             record.model = model[:LONGEST_TEXT]
         record.user = origin.user = origin.user or end_user(body)
         record.stream = bool(body.get("stream"))
-        caller.check_model(model)
+        body["model"] = caller.check_model(model)  # so that no reload can repoint it past the check
         admitted.model, admitted.body = body["model"], body
         tenant_scope = self._hold_to_its_rights(body, caller, route)
         if route.name == EMBEDDINGS:

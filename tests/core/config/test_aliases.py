@@ -116,3 +116,17 @@ def test_the_commands_take_an_alias(tmp_path):
         assert command(tmp_path, "check", "--model", "fast")[0] == 0
         assert command(tmp_path, "run", "in.jsonl", "-o", "out.jsonl", "--model", "fast")[0] == 0
     assert (len(first.requests), len(second.requests)) == (0, 4)
+
+
+async def test_a_job_reaches_a_fallback_that_is_named_by_an_alias(tmp_path):
+    sections = {
+        "aliases": {"spare": "b"},
+        "endpoints": {"a": {"enabled": False}},
+        "fallback": {"fallbacks": {"a": ["spare"]}},
+    }
+    async with (
+        running({"a": Provider(), "b": Provider()}, **sections) as runtime,
+        open_queue(tmp_path / "jobs.db") as queue,
+        working(runtime, queue),
+    ):
+        assert (await queue.result(await queue.submit("Hi", model="a"))).model == "b"

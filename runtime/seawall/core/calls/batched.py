@@ -29,7 +29,7 @@ from ...providers.embedder import serves_embeddings, space_of
 from ..actors.endpoint import EndpointActor
 from .options import CallKeywords
 from .pinning import may_act
-from .runtime import Runtime, actors_of
+from .runtime import Runtime, endpoints_of
 
 _SHARERS = 3  # A batch runs its rows in any order, so with fewer a write may never be read.
 _NOBODY = Demand(0, 0.0, 0.0)
@@ -69,7 +69,7 @@ class Batched:
         """Raises `ValidationError` for one that needs what only a call of its own gets."""
         config, actor = self.config, self._actor
         if request.dialect == EMBEDDINGS:
-            replicas = (each.state.config for each in actors_of(self._runtime, config.model))
+            replicas = endpoints_of(self._runtime, config.model)
             first, fields = next(filter(serves_embeddings, replicas), None), dict(request.body)
             is_alike = first and space_of(first, fields) == space_of(config, fields)
             if not (is_alike and serves_embeddings(config)):

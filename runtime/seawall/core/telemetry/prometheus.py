@@ -84,7 +84,7 @@ def endpoint_metrics(statistics: Mapping[str, EndpointStatistics]) -> str:
     circuits = (
         (who | {"state": state}, each.state == state)
         for who, each in rows
-        for state in ("closed", "open", "half-open")
+        for state in ("closed", "open", "half-open", "disabled")
     )
     tokens = (
         (who | {"kind": kind}, getattr(each.usage, f"{kind}_tokens"))

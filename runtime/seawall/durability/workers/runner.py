@@ -166,9 +166,10 @@ class Runner:
         return self._route(agent.model, agent.fallback_model)
 
     def _route(self, model: str | None, fallbacks: str | list[str] | None) -> Route:
-        model, fallback = self._runtime.resolve(model), self._runtime.config.fallback
+        model, config = self._runtime.resolve(model), self._runtime.config
+        fallback = config.resolved.fallback
         if fallbacks is not None:
-            fallback = fallback.for_call(model, model_names(fallbacks))
+            fallback = fallback.for_call(model, [*map(config.model_of, model_names(fallbacks))])
         scope = current_scope.get()
         return tuple(fallback.without(scope.withheld if scope else ()).chain(model))
 

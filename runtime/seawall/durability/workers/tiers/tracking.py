@@ -68,7 +68,7 @@ class Tracker:
     @property
     def _api(self) -> BatchApi:
         if self._endpoint is None:
-            raise AgentError(f"the config no longer has its endpoint, {self._batch.endpoint!r}")
+            raise AgentError(f"its endpoint, {self._batch.endpoint!r}, is disabled or removed")
         return self._endpoint.api
 
     async def run(self, draft: Draft | None) -> Move:
