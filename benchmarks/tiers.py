@@ -18,7 +18,7 @@ import anyio
 import seawall
 from seawall.lab import Batches, Behaviour, Flex, Provider, SimulatedTransport
 from seawall.lab.harness.virtual import run_virtually
-from seawall.stores.sqlite.thread import StoreThread
+from seawall.stores.sql.thread import StoreThread
 
 HOUR = 3600
 PRICE = {"input": 1.0, "output": 4.0}

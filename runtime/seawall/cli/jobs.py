@@ -29,7 +29,7 @@ jobs = App(name="jobs", help="Look at and manage the job queue.")
 @dataclass(frozen=True, kw_only=True)
 class Options:
     store: Annotated[
-        str, Parameter(help="A SQLite file or a redis:// URL.", env_var="SEAWALL_STORE")
+        str, Parameter(help="A SQLite file, or a Postgres or Redis URL.", env_var="SEAWALL_STORE")
     ] = DEFAULT_STORE
     json: Annotated[Flag, Parameter(help="Print JSON.")] = False
 

@@ -17,11 +17,11 @@ import re
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from math import log2
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 from zlib import crc32
 
 import msgspec
@@ -160,6 +160,16 @@ class Exchanged(Struct):
     set_aside: list[Job] = []  # found damaged, and now dead
 
 
+class Intake(Protocol):
+    """What it takes to submit jobs and send them messages. `JobStore` explains each method."""
+
+    async def write(self, writes: Iterable[Write]) -> int: ...
+
+    async def get(self, ids: Sequence[str]) -> list[Job]: ...
+
+    async def send(self, send: Send) -> Sent: ...
+
+
 class JobStore(ABC):
     """What every kind does alike. None of a kind's own operations carries much over `MAX_BYTES`."""
 
@@ -175,14 +185,14 @@ class JobStore(ABC):
         refused, rows, lanes = await self._commit(writes, claims)
         outcome, strays = Exchanged(refused, [], []), list[Job]()
         asked = {lane for claim in claims for lane in claim.lanes}
-        for job in map(_job_from, rows):
+        for job in map(job_from, rows):
             is_sound = not is_damaged(job) and (lane_of(job) in asked or _plain_lane(job) in asked)
             (outcome.claimed if is_sound else strays).append(job)
         outcome.ready = [lane.decode() for lane in lanes if _is_lane(lane)]
         with suppress(StoreError):  # the claims stand; a stray job is met again when its lease ends
             if len(outcome.ready) < len(lanes):
                 lane = next(lane for lane in lanes if not _is_lane(lane))
-                strays += map(_job_from, await self._claim_from(lane, Claim([], _PAGE, "0", 30)))
+                strays += map(job_from, await self._claim_from(lane, Claim([], _PAGE, "0", 30)))
             if strays:
                 outcome.set_aside = await self._put_back(strays)
         return outcome
@@ -190,6 +200,16 @@ class JobStore(ABC):
     def jot(self, id: str, token: str, step: str, data: bytes) -> bool:
         """Store a step now, if that needs no wait, so that it outlives the process. Say if so."""
         return False
+
+    async def watch(self, on_work: Callable[[], None]) -> None:
+        """Call it whenever there may be new work, until cancelled, if this store can tell."""
+        return
+
+    async def through(self, connection: object) -> Intake:
+        """The store as part of the transaction that a host has open on its own connection."""
+        raise ValidationError(
+            "`connection` needs a queue whose store is that Postgres database, and this is not one"
+        )
 
     async def write(self, writes: Iterable[Write]) -> int:
         """Make any number of writes, many to a commit, and say how many were accepted."""
@@ -208,13 +228,13 @@ class JobStore(ABC):
         while start < len(ids):
             rows, count = await self._read(ids[start : start + _PAGE])
             start += count
-            yield [*map(_job_from, rows)]
+            yield [*map(job_from, rows)]
 
     async def find(self, state: JobState, limit: int, age: float) -> list[Job]:
         """One page of the jobs in that state whose `at` is at least `age` past, latest first."""
         if not (times := await self.times(state, limit, age)):
             return []
-        jobs = map(_job_from, (await self._read([*times][:_PAGE]))[0])
+        jobs = map(job_from, (await self._read([*times][:_PAGE]))[0])
         # Between the two readings, a lease may have been renewed.
         return [job for job in jobs if job.state == state and job.at <= times[job.id] + 1e-3]
 
@@ -403,7 +423,7 @@ decode_job = msgspec.json.Decoder(Job).decode
 _STATES = {state.value: state for state in JobState}
 
 
-def _job_from(row: Row) -> Job:
+def job_from(row: Row) -> Job:
     id, name, token, at, body = row
     state, damage = _STATES.get(name, JobState.DEAD), ""
     try:

@@ -9,7 +9,7 @@ import pytest
 from seawall import Usage
 from seawall.durability.workers import worker
 from seawall.lab import Answer, Batches, Provider
-from seawall.stores.sqlite.thread import StoreThread
+from seawall.stores.sql.thread import StoreThread
 from tests.support import running
 
 HOUR = 3600

@@ -1,4 +1,4 @@
-"""Both stores behind one fixture, and workers in this process and in their own."""
+"""Every store behind one fixture, and workers in this process and in their own."""
 
 from contextlib import asynccontextmanager, contextmanager
 
@@ -11,10 +11,12 @@ from seawall.lab import Answer
 from tests.cli.commands import SEAWALL, start
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=["sqlite", "redis", "postgres"])
 def store(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "jobs.db")
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
     return request.getfixturevalue("redis_server").url
 
 

@@ -12,7 +12,6 @@ from seawall import ToolCall, Workflow, create_agent, open_queue
 from seawall.durability.workers import JobRequest, worker
 from seawall.lab import Answer, Fail, Hang, Provider
 from seawall.stores.jobs import write_of
-from seawall.stores.sqlite.jobs import SqliteJobs
 from seawall_machines.jobs.job import Move, new_job
 from tests.durability.workers.support import echo, requests, working
 from tests.support import running
@@ -31,15 +30,10 @@ SLOW = pytest.mark.parametrize(
 def fleet(monkeypatch):
     """A queue with a worker. The store follows the loop's clock, and needs no thread."""
 
-    async def at_once(store, work, *arguments):
-        await anyio.lowlevel.checkpoint()
-        return work(*arguments)
-
     @asynccontextmanager
     async def start(providers, agents=lambda runtime: None, **options):
         with monkeypatch.context() as patch:
             patch.setattr(time, "time", lambda: 1.8e9 + anyio.current_time())
-            patch.setattr(SqliteJobs, "_run", at_once)
             patch.setattr(worker, "_POLL", 60)
             async with (
                 running(providers) as runtime,

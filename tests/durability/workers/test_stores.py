@@ -1,4 +1,4 @@
-"""The contract that both stores keep, and then what is particular to each."""
+"""The contract that all stores keep, and then what is particular to each."""
 
 import json
 import os
@@ -11,6 +11,7 @@ import time
 from contextlib import closing, nullcontext, suppress
 
 import anyio
+import psycopg
 import pytest
 import trustme
 from msgspec.structs import replace
@@ -216,6 +217,7 @@ def prepare(store, request):
     return run
 
 
+@pytest.mark.parametrize("store", ["sqlite", "redis"], indirect=True)
 async def test_format_1_opens_and_a_newer_one_is_refused(store, prepare):
     prepare(SQLITE_1, REDIS_1)
     async with open_queue(store) as queue:
@@ -243,11 +245,12 @@ async def test_a_file_that_is_no_store_is_left_alone(tmp_path):
 
 def test_processes_may_make_one_file_at_once(tmp_path):
     program = """if True:
-        import sys
-        from seawall.stores.sqlite.jobs import connect
+        import sqlite3, sys
+        from seawall.stores.sqlite.jobs import make_store
         print(flush=True)
         for line in sys.stdin:
-            connect(line.strip()).execute("SELECT * FROM jobs, steps")
+            make_store(line.strip())
+            sqlite3.connect(line.strip()).execute("SELECT * FROM jobs, steps")
             print("opened", flush=True)"""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     processes = [subprocess.Popen([sys.executable, "-c", program], **pipes) for _ in range(4)]
@@ -270,7 +273,9 @@ async def test_sqlite_does_no_more_work_for_a_long_queue_or_a_long_past(tmp_path
                 queue, *(write_of(life.succeed(j, RESULT)) for j in await claim(queue, jobs))
             )
             ticks = []
-            queue.store._db.set_progress_handler(lambda: ticks.append(0), 1)
+            await queue.store._run(
+                lambda db: db.connection.set_progress_handler(lambda: ticks.append(0), 1)
+            )
             await refused(queue, *(write_of(life.succeed(j, RESULT)) for j in await claim(queue)))
             await queue.store.find("running", 10, age=0)
             return len(ticks)
@@ -304,7 +309,7 @@ async def test_a_password_stays_out_of_errors_and_logs(redis_server, tmp_path, c
 
 @pytest.fixture
 def set_clock(store, request, monkeypatch):
-    """Redis's own clock cannot be set, so there every stored time moves the other way."""
+    """A server's own clock cannot be set, so there every stored time moves the other way."""
     script = """
         for _, key in ipairs(redis.call('KEYS', '*')) do
             if key:find(':job:') then redis.call('HINCRBYFLOAT', key, 'at', ARGV[1]) end
@@ -320,6 +325,11 @@ def set_clock(store, request, monkeypatch):
         if store.startswith("redis"):
             command = f'EVAL "{" ".join(script.split())}" 0 {-by}'
             assert request.getfixturevalue("redis_server").send(command) == b"$-1\r\n"
+        elif store.startswith("postgres"):
+            with psycopg.connect(store) as db:
+                db.execute("LOCK seawall.jobs, seawall.clock")
+                for table in "jobs", "clock":
+                    db.execute(f"UPDATE seawall.{table} SET at = at - {by}")
         else:
             before = time.time
             monkeypatch.setattr("time.time", lambda: before() + by)
@@ -357,7 +367,7 @@ async def test_no_job_runs_twice_while_the_clock_leaps(store, set_clock):
 
 
 async def test_large_jobs_come_a_few_at_a_time(store, monkeypatch):
-    for module in "sqlite", "redis":
+    for module in "sql", "redis":
         monkeypatch.setattr(f"seawall.stores.{module}.jobs.MAX_BYTES", 25_000)
     ids = [f"{n:02}" for n in range(20)]
     async with open_queue(store) as queue:

@@ -17,7 +17,7 @@ from seawall_machines.jobs.batch import Setup, proof, upstreams_of
 from seawall_machines.jobs.job import Job, JobRequest
 
 from ...stores.jobs import body_of, decode_job, lane_of, to_json
-from ...stores.sqlite.jobs import connect
+from ...stores.sqlite.jobs import make_store
 from ..workers.checking import checked
 from . import packs
 from .adoption import adopt, batches_in, held_by
@@ -103,7 +103,7 @@ class Workbook:
             if error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
                 raise
             raise ValidationError(f"another run is writing to {self.folder}") from None
-        connect(self.store).close()
+        make_store(self.store)
         self._attach()
         has_jobs = self._db.execute("SELECT 1 FROM store.jobs").fetchone()
         if has_jobs and not has_table(self._db, "outputs"):

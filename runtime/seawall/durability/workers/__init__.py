@@ -1,4 +1,4 @@
-"""Durable jobs: a queue in SQLite or Redis, and the worker that runs them.
+"""Durable jobs: a queue in SQLite, Postgres or Redis, and the worker that runs them.
 
 A job's decisions are in `seawall_machines.jobs`.
 """

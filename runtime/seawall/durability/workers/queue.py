@@ -34,6 +34,7 @@ from ...providers.output import OutputForm
 from ...stores import open_store
 from ...stores.jobs import (
     MAX_BYTES,
+    Intake,
     JobStore,
     Mail,
     Send,
@@ -52,7 +53,7 @@ logger = logging.getLogger("seawall.workers")
 
 _UNCLAIMED = 30.0  # seconds after which one who waits for a job is told that nobody has taken it
 _MAX_DEPTH = 200
-_KEYWORDS = CALL_KEYWORDS | {"id", "agent", "delay", "within"}
+_KEYWORDS = CALL_KEYWORDS | {"id", "agent", "delay", "within", "connection"}
 _NOT_STORED = {"api_key", "headers", "extra_headers", "hooks", "fallbacks", "max_answer_attempts"}
 
 
@@ -79,11 +80,13 @@ class JobQueue:
         tenant: str | None = None,
         stream: bool = False,
         within: float | None = None,
+        connection: object = None,
         **params: Any,
     ) -> str:
         """Store a job and give its id. If a job has that id already, nothing changes.
 
         With `within`, a model call goes the cheapest way that will answer it in that many seconds.
+        With your own `connection` to the queue's Postgres database, it is part of your transaction.
         """
         id = uuid.uuid4().hex if id is None else id
         messages: Any = prompt
@@ -91,10 +94,12 @@ class JobQueue:
             tenant = scope.tenant
         named = messages, model, agent, request_class, params, dict(tags or {}), tenant
         request = JobRequest(*named, stream=stream, within=within)
-        await self.submit_many({id: request}, delay=delay)
+        await self.submit_many({id: request}, delay=delay, connection=connection)
         return id
 
-    async def submit_many(self, requests: Mapping[str, JobRequest], *, delay: float = 0.0) -> int:
+    async def submit_many(
+        self, requests: Mapping[str, JobRequest], *, delay: float = 0.0, connection: object = None
+    ) -> int:
         """Store jobs by id, many to a commit, and say how many were new."""
         if not (isinstance(delay, int | float) and 0 <= delay < inf):
             raise ValidationError(f"delay must be a number of seconds, not {delay!r}")
@@ -104,13 +109,12 @@ class JobQueue:
             raise ValidationError("`within` counts from now, so it must be longer than `delay`")
         new_job = partial(life.new_job, now=self.store.now(), trace=current_trace())
         jobs = (new_job(check_id(id), stored_form(r)) for id, r in requests.items())
-        return await self.store.write([write_of(Move(job, delay)) for job in jobs])
+        writes = [write_of(Move(job, delay)) for job in jobs]
+        return await (await self._intake(connection)).write(writes)
 
     async def get(self, id: str) -> Job:
         """The job as it is now. Raises `ValidationError` if there is none with that id."""
-        for job in await self.store.get([check_id(id)]):
-            return job
-        raise ValidationError(f"there is no job {id!r}")
+        return await _job_in(self.store, id)
 
     async def result(self, id: str) -> JobResult:
         """The job's result, once it has one, through any absence of the store.
@@ -136,31 +140,42 @@ class JobQueue:
             for event in await follower.read(self.store):
                 yield event
 
-    async def send(self, job: str, message: Any, *, topic: str = "", id: str | None = None) -> bool:
+    async def send(
+        self,
+        job: str,
+        message: Any,
+        *,
+        topic: str = "",
+        id: str | None = None,
+        connection: object = None,
+    ) -> bool:
         """Send a job a JSON value, kept until it is taken. Say whether `id` was new to that job."""
         if len(data := encode(message)) > MAX_BYTES:
             raise ValidationError(f"the message is larger than the limit of {MAX_BYTES >> 20} MiB")
         _check_depth("message", msgspec.json.decode(data))
         id = uuid.uuid4().hex if id is None else check_id(id, "a message's id")
         topic = "" if topic == "" else check_id(topic, "a topic")
-        if (found := await self.get(job)).request.agent is None and not is_damaged(found):
+        intake = await self._intake(connection)
+        if (found := await _job_in(intake, job)).request.agent is None and not is_damaged(found):
             raise ValidationError(f"the job {job!r} is one model call, which takes no messages")
-        sent = await self.store.send(Send(job, id, topic, data.decode()))
+        sent = await intake.send(Send(job, id, topic, data.decode()))
         if sent == "no job":
             raise ValidationError(f"there is no job {job!r}")
         if sent == "too late":
             raise ValidationError(f"the job {job!r} has succeeded, and takes no more messages")
         return sent == "stored"
 
-    async def approve(self, job: str, call: str) -> bool:
+    async def approve(self, job: str, call: str, *, connection: object = None) -> bool:
         """Let a tool run. `call` is its wait's topic. Say whether this was the first decision."""
-        return await self._decide(job, call, {"approved": True})
+        return await self._decide(job, call, {"approved": True}, connection)
 
-    async def refuse(self, job: str, call: str, reason: str = "") -> bool:
+    async def refuse(
+        self, job: str, call: str, reason: str = "", *, connection: object = None
+    ) -> bool:
         """Keep a tool from running, and tell the model the reason. Otherwise it is as `approve`."""
         if not isinstance(reason, str):
             raise ValidationError(f"the reason must be a string, not a {type(reason).__name__}")
-        return await self._decide(job, call, {"approved": False, "reason": reason})
+        return await self._decide(job, call, {"approved": False, "reason": reason}, connection)
 
     async def steps(self, id: str) -> list[JobStep]:
         """The steps of an agent's or a workflow's job, in order, until it is pruned."""
@@ -236,6 +251,9 @@ class JobQueue:
                 pruned += deleted
         return pruned
 
+    async def _intake(self, connection: object) -> Intake:
+        return self.store if connection is None else await self.store.through(connection)
+
     def _has_ended(self, id: str) -> None:
         if ended := self._endings.pop(id, None):
             ended.set()
@@ -251,14 +269,17 @@ class JobQueue:
                 self._warn_unclaimed(job)
         return None
 
-    async def _decide(self, id: str, call: str, decision: dict[str, Any]) -> bool:
+    async def _decide(
+        self, id: str, call: str, decision: dict[str, Any], connection: object
+    ) -> bool:
         topic = "approval:" + check_id(call, "a call's id").removeprefix("approval:")
         # Only a job that is waiting lists its calls. Another may have just woken for one of them.
-        if (waits := (await self.get(id)).waiting_for) and all(w.topic != topic for w in waits):
+        waits = (await _job_in(await self._intake(connection), id)).waiting_for
+        if waits and all(wait.topic != topic for wait in waits):
             if f"message:{topic}" in await self.store.steps(id):
                 return False
             raise ValidationError(f"the job {id!r} waits for no decision on {call!r}")
-        return await self.send(id, decision, topic=topic, id=topic)
+        return await self.send(id, decision, topic=topic, id=topic, connection=connection)
 
     def _warn_unclaimed(self, job: Job) -> None:
         """A mistyped name looks the same as a worker that is busy or yet to start."""
@@ -313,6 +334,12 @@ class JobQueue:
             messages = [*rewind.messages, *((each.topic, each.data) for each in unread)]
             sends = [Send(job.id, uuid.uuid4().hex, *message) for message in messages]
             write.mail = Mail(0, [each.number for each in unread], sends)
+
+
+async def _job_in(store: Intake, id: str) -> Job:
+    for job in await store.get([check_id(id)]):
+        return job
+    raise ValidationError(f"there is no job {id!r}")
 
 
 def check_id(id: str, name: str = "a job's id") -> str:
@@ -389,6 +416,6 @@ def _check_depth(name: str, *values: Any) -> None:
 
 @asynccontextmanager
 async def open_queue(store: str | os.PathLike[str] = DEFAULT_STORE) -> AsyncIterator[JobQueue]:
-    """Open the queue in a SQLite file, which is made if need be, or at a redis:// URL."""
+    """Open the queue in a SQLite file, which is made if need be, or at a store's URL."""
     async with open_store(store).jobs() as jobs:
         yield JobQueue(jobs)

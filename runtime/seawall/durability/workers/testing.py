@@ -1,9 +1,9 @@
 """A queue and its worker for a unit test, in memory and on a clock that the test moves."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing
 from math import inf
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 
@@ -12,12 +12,10 @@ from seawall_machines.jobs.job import IN_LANE, JobResult, JobState
 
 from ...core.calls.runtime import Runtime
 from ...groups import ungrouped
-from ...stores.sqlite.jobs import SqliteJobs, connect
+from ...stores.sqlite.jobs import SqliteJobs
 from .queue import JobQueue
 from .runner import AgentSource
 from .worker import Worker
-
-T = TypeVar("T")
 
 _POLL = 0.001
 
@@ -27,18 +25,10 @@ class MemoryStore(SqliteJobs):
 
     def __init__(self) -> None:
         super().__init__(":memory:")
-        self._db = connect(":memory:")
         self.skipped = 0.0
 
     def now(self) -> float:
         return super().now() + self.skipped
-
-    def close(self) -> None:
-        self._db.close()
-
-    async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
-        await anyio.lowlevel.checkpoint()
-        return work(*arguments)
 
 
 class TestQueue(JobQueue):

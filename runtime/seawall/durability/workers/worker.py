@@ -153,6 +153,7 @@ class Worker:
 
     async def _serve(self, tasks: TaskGroup) -> None:
         tasks.start_soon(self._poll)
+        tasks.start_soon(self._store.watch, self._hear_of_work)
         new_wakeup = running_loop().new_wakeup
         while (self._held or self._leave_at == inf) and anyio.current_time() < self._leave_at:
             self._wake = wake = new_wakeup()
@@ -187,6 +188,10 @@ class Worker:
             idle = anyio.current_time() - self._busy_at if self.is_sole else 0.0
             await anyio.sleep(min(max(_POLL, idle / 10), _IDLE_POLL))
             self.wake()
+
+    def _hear_of_work(self) -> None:
+        self._read_at = -inf  # it may be a message for a job in hand
+        self.wake()
 
     async def _pack(self, lane: str) -> None:
         """One batch at a time is gathered and sent, which keeps memory level."""

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from ..sql.database import Database, SetUp
 from ..sql.store import SqlStore
 from ..store import SharedLimits, SyncSecrets
-from .session import PostgresDatabase
+from .address import Address
+from .database import PostgresDatabase
 
 if TYPE_CHECKING:
     from ..jobs import JobStore
@@ -18,18 +19,18 @@ class PostgresStore(SqlStore):
     is_shared = True
 
     def __init__(self, url: str) -> None:
-        self.url = url
+        self.url, self.address = url, Address(url)
 
     def exists(self) -> bool:
         return True
 
     def database(self, set_up: SetUp) -> Database:
-        return PostgresDatabase(self.url, set_up)
+        return PostgresDatabase(self.address, set_up)
 
     def jobs(self) -> AbstractAsyncContextManager[JobStore]:
         from .jobs import open_jobs
 
-        return open_jobs(self)
+        return open_jobs(self.address)
 
     def secrets(self) -> AbstractAsyncContextManager[SyncSecrets]:
         from .secret import open_secrets

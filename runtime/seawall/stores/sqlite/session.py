@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from ..sql.database import Database, Session, SetUp
@@ -17,17 +18,24 @@ class SqliteSession(Session):
     dialect = "sqlite"
 
     def __init__(self, path: str) -> None:
-        with setting_up(path) as (self._db, _):
-            switch_to_wal(self._db)
-        self._path, self._file = path, None if path == MEMORY else os.stat(path)
+        with setting_up(path) as (self.connection, _):
+            switch_to_wal(self.connection)
+        self.path = path
+        self.file = None if path == MEMORY else os.stat(path)  # if set, it must stay at the path
 
     def execute(self, statement: str, /, **values: Any) -> list[Any]:
-        return self._db.execute(statement.replace("seawall.", ""), values).fetchall()
+        return self.connection.execute(_without_schema(statement), values).fetchall()
+
+    def change(self, statement: str, /, **values: Any) -> int:
+        return self.connection.execute(_without_schema(statement), values).rowcount
+
+    def atomic(self) -> sqlite3.Connection:
+        self.connection.execute("BEGIN IMMEDIATE")
+        return self.connection
 
     @contextmanager
     def transaction(self, *locks: str) -> Iterator[float]:
-        with self._db:
-            self._db.execute("BEGIN IMMEDIATE")
+        with self.atomic():
             yield self.now()
 
     def now(self) -> float:
@@ -38,18 +46,24 @@ class SqliteSession(Session):
             for statement in (*statements, f"PRAGMA application_id = {APPLICATION}"):
                 self.execute(statement)
 
-    def table_of(self, name: str, **columns: str) -> str:
+    @staticmethod
+    def table_of(name: str, /, **columns: str) -> str:
         cells = (f"json_extract(value, '$[{place}]') AS {it}" for place, it in enumerate(columns))
         return f"(SELECT {', '.join(cells)} FROM json_each(:{name}))"
 
     def is_usable(self) -> bool:
         """A file that was deleted would take writes for ever."""
         with suppress(FileNotFoundError):
-            return not self._file or os.path.samestat(os.stat(self._path), self._file)
+            return not self.file or os.path.samestat(os.stat(self.path), self.file)
         return False
 
     def close(self) -> None:
-        self._db.close()
+        self.connection.close()
+
+
+@lru_cache(maxsize=1024)
+def _without_schema(statement: str) -> str:
+    return statement.replace("seawall.", "")
 
 
 class SqliteDatabase(Database):

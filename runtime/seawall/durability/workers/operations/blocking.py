@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 from weakref import WeakSet
 
 from seawall_machines.failures.errors import ClosedError, TimeoutError
@@ -18,6 +18,7 @@ from seawall_machines.jobs.job import JobResult
 from ....hosts.forwarding import Blocking, forwarded
 from ....hosts.thread import LoopThread
 from ....stores import open_store
+from ....stores.connections import for_blocking_caller
 from ....stores.places import DEFAULT_STORE
 from ..events.following import Follower, JobEvent, seconds
 from ..queue import JobQueue, check_id, open_queue
@@ -92,6 +93,11 @@ class BlockingQueue(Blocking[JobQueue]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _keywords(self, given: dict[str, Any]) -> dict[str, Any]:
+        if (connection := given.get("connection")) is None:
+            return given
+        return given | {"connection": for_blocking_caller(connection)}
 
     def _run(self, function: Callable[[JobQueue], Awaitable[T]]) -> T:
         with self._changed:
