@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 
 import anyio
+import psycopg
 import pytest
 
 import seawall
@@ -29,6 +30,13 @@ def raw(store, request):
             replies = [request.getfixturevalue("redis_server").send(each) for each in commands]
             assert not any(reply.startswith(b"-") for reply in replies)
             return replies
+        if store.startswith("postgres"):
+            try:
+                with psycopg.connect(store, options="-c search_path=seawall") as db:
+                    cursor = db.execute(sql)
+                    return cursor.description and cursor.fetchall()
+            except (psycopg.DataError, psycopg.IntegrityError):
+                pytest.skip("Postgres cannot hold this")
         with closing(sqlite3.connect(store)) as db, db:
             db.text_factory = bytes
             return db.execute(sql).fetchall()

@@ -50,7 +50,7 @@ class HostIntake:
 
     async def get(self, ids: Sequence[str]) -> list[Job]:
         rows = await self._fetch(ROWS, {"keys": to_json(ids)})
-        return [job_from((*row[:4], memoryview(row[4]))) for row in rows]
+        return [job_from((id, state, token, at, body)) for id, state, token, at, body in rows]
 
     async def send(self, send: Send) -> Sent:
         [(state, is_repeated)] = await self._fetch(SQL.recipient, {"job": send.job, "id": send.id})
