@@ -225,6 +225,13 @@ class Latency:
         longest = self.longest_wait(ticket, min(UNKNOWN_WAIT, 2 * rival))
         return min(silence, now - self.answered_at) >= longest
 
+    def unanswered(self, now: float) -> Ticket | None:
+        """The last of many calls in a row that it has been silent on for too long, if any."""
+        ticket = self._stall
+        if ticket is None or (silence := now - ticket.sent_at) < UNKNOWN_WAIT:
+            return None
+        return ticket if self.is_hung(ticket, silence, now) else None
+
     def stalled_since(self, now: float) -> float:
         """Finite if an endpoint that used to answer now leaves many calls hanging.
 

@@ -282,6 +282,10 @@ class EndpointState:
         ticket = next(islice(self.leases, MANY - 1, None), None)
         return not self.config.hosted and ticket is not None and ticket.sent_at < since
 
+    def is_silent(self, now: float) -> bool:
+        """Whether many of its calls hang now. It need never have answered one."""
+        return self.latency.unanswered(now) in self.leases
+
     def glance(self, demand: Demand, payload: Payload, now: float) -> Outlook:
         """Its load, its speed and its cache, as if nothing could make a call wait."""
         queued = self.queued if self.group.queue.lanes or self.arriving else 0

@@ -116,6 +116,13 @@ class PrefixIndex:
                 return homes
         return []
 
+    def is_next_turn(self, demand: Demand, payload: Payload, now: float) -> bool:
+        """Whether it goes on from a whole earlier prompt, rather than only beginning alike."""
+        for prefix, entry in self.known(demand, payload, now)[:1]:
+            outline = payload.outline
+            return entry.is_whole and outline.turns > 0 and prefix != outline.prefixes[-1]
+        return False
+
 
 def is_held(copy: Copy, payload: Payload, now: float) -> bool:
     """Whether it is there or soon will be, by some other call's doing."""

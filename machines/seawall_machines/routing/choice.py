@@ -1,6 +1,7 @@
 """The choice among a model's replicas: the one that is expected to answer soonest.
 
-Where one has more of the prompt in its cache, that is weighed against any wait for it.
+Where one has more of the prompt in its cache, that is weighed against any wait for it. Where the
+config states weights, those are shares that were asked for, and only a fault or a wait counts.
 """
 
 from collections.abc import Sequence
@@ -53,6 +54,11 @@ def choose(options: Sequence[Option], rng: Random, patience: float = inf) -> Opt
         if _standing(rival, gain) < _standing(best, 0.0):
             best = rival
     return best
+
+
+def choose_in_order(options: Sequence[Option]) -> Option:
+    """The first that is up and has room, or else the one that will have room soonest."""
+    return min(options, key=lambda option: (option.is_down, option.delay))
 
 
 def _standing(option: Option, gain: float) -> tuple[float, ...]:

@@ -23,7 +23,7 @@ from ..limits.limiter import EPSILON
 from ..limits.overload import LONG_PAUSE, LONGEST_WAIT
 from ..outcome import Outcome
 from ..ticket import Demand, Payload
-from .choice import Option, choose
+from .choice import Option, choose, choose_in_order
 from .refusals import refusal
 from .retries import MOST_TRIES, Progress
 from .revocation import Revocation
@@ -49,6 +49,7 @@ class Plan:
     revocation: Revocation | None = None
     withheld: Collection[str] = ()  # models whose general fallbacks it may not use, for now
     _allowed: list[str] | None = None  # its tenant's `models`
+    _lots: dict[str, float] | None = None  # by endpoint, where weights are stated
 
     def __init__(
         self,
@@ -104,7 +105,28 @@ class Plan:
         """Stay with one of these replicas as a session would, unless that is so already."""
         endpoints = [each for each in endpoints if each.config.enabled] or endpoints
         if endpoints and all(each.name != self.home for each in endpoints):
-            self.home = self._rng.choice(endpoints).name
+            is_weighted = endpoints[0].config.model in self.routes.weighted
+            chosen = min(endpoints, key=self._lot) if is_weighted else self._rng.choice(endpoints)
+            self.home = chosen.name
+
+    def _lot(self, endpoint: Replica) -> float:
+        """Among any replicas, each has the lowest with a chance in proportion to its weight.
+
+        It is drawn once, or a call that is routed again would favour those that never make it wait.
+        """
+        lots = self._lots = self._lots or {}
+        if endpoint.name not in lots:
+            lots[endpoint.name] = self._rng.expovariate(endpoint.config.weight)
+        return lots[endpoint.name] if endpoint.config.enabled else inf
+
+    def _by_lot(self, model: str, now: float) -> list[Replica]:
+        """Only a conversation follows its cache. A shared prefix would take all its calls along."""
+        replicas, index = self.routes.replicas[model], self.routes.index
+        if not (self.home or self._lots) and index.is_next_turn(self.demand, self.payload, now):
+            homes = index.homes(self.demand, self.payload, now)
+            self.prefer([each for each in replicas if each.name in homes])
+        # Load counts for nothing here, so it would not lead calls away from one that hangs.
+        return sorted(replicas, key=lambda each: (each.is_silent(now), self._lot(each)))
 
     @property
     def reach_key(self) -> tuple[object, ...]:
@@ -210,8 +232,11 @@ class Plan:
         replicas = routes.replicas[self.model]
         if len(replicas) == 1:
             return replicas[0]
+        drawn = self._by_lot(self.model, now) if self.model in routes.weighted else None
         if self.home and (home := routes.by_name.get(self.home)) in replicas:
             return home
+        if drawn:
+            return drawn[0]
         some = routes.candidates(self.model, demand, payload, self._rng, now)
         options = [Option(each, each.glance(demand, payload, now)) for each in some]
         return choose(options, self._rng).endpoint
@@ -256,7 +281,7 @@ class Plan:
             choices += filter(None, (self._best_of(each, current, 0.0, now, True) for each in shed))
         if not choices:
             return self._give_up(models, now)
-        best = min(choices, key=lambda option: (option.is_down, option.delay))
+        best = choose_in_order(choices)
         endpoint = best.endpoint
         has_choice = len(models) > 1 or len(self.routes.replicas[endpoint.config.model]) > 1
         review_at = leave_at = best.give_up_at
@@ -333,7 +358,7 @@ class Plan:
             return None
         if is_extra and (tries >= MOST_TRIES or not self.routes.tuning.extra_tries):
             return None
-        replicas = self.routes.replicas.get(model, [])
+        replicas, is_weighted = self.routes.replicas.get(model, []), model in self.routes.weighted
 
         def best_of(some: Iterable[Replica]) -> Option | None:
             options = []
@@ -345,13 +370,18 @@ class Plan:
                 if is_home and option.delay < _STAY_HOME - (now - self._waiting_since):
                     return option
                 options.append(option)
-            return choose(options, self._rng, patience) if options else None
+            if not options:
+                return None
+            return choose_in_order(options) if is_weighted else choose(options, self._rng, patience)
 
         if len(replicas) < 2:
             return best_of(replicas)
+        if is_weighted:
+            drawn = (replicas := self._by_lot(model, now))[:FEW]
+        else:
+            drawn = self.routes.candidates(model, self.demand, self.payload, self._rng, now)
         known = (self.routes.by_name.get(self.home or ""), current)
-        some = [each for each in known if each in replicas]
-        some += self.routes.candidates(model, self.demand, self.payload, self._rng, now)
+        some = [each for each in known if each in replicas] + drawn
         best = best_of(some) if len(replicas) > FEW else None
         # Their queues even out. But one that waits with no queue is a sign that another is idle.
         if best and not (best.is_down or best.backoff) and (best.outlook.queued or not best.delay):

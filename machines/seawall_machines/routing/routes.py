@@ -27,6 +27,8 @@ class Replica(Protocol):
 
     def is_behind(self, since: float) -> bool: ...
 
+    def is_silent(self, now: float) -> bool: ...
+
     def glance(self, demand: Demand, payload: Payload, now: float) -> Outlook: ...
 
     def outlook(self, demand: Demand, payload: Payload, now: float) -> Outlook: ...
@@ -51,6 +53,7 @@ class Routes:
         # A disabled one is among them, as a call's state or its vectors may be that one's.
         self.replicas: dict[str, list[Replica]] = {}
         self.by_name: dict[str, Replica] = {}
+        self.weighted: set[str] = set()  # the models whose replicas were given their shares
         self._enabled: dict[str, list[Replica]] = {}
         self._weights: dict[str, list[float]] = {}  # running totals, of the enabled
         for endpoint in endpoints:
@@ -63,12 +66,15 @@ class Routes:
         totals = self._weights.setdefault(config.model, [])
         if config.enabled:
             enabled.append(endpoint)
+            if config.has_set_weight:
+                self.weighted.add(config.model)
             totals.append(config.weight + (totals[-1] if totals else 0.0))
 
     def remove(self, model: str) -> None:
         for endpoint in self.replicas.pop(model):
             del self.by_name[endpoint.name]
         del self._enabled[model], self._weights[model]
+        self.weighted.discard(model)
 
     def candidates(
         self, model: str, demand: Demand, payload: Payload, rng: Random, now: float

@@ -102,7 +102,8 @@ class Timelines:
         for state, run in groupby(samples, lambda sample: sample.state):
             times = [sample.at for sample in run]
             span = times[0] / self._seconds, (times[-1] + self._step / 4) / self._seconds
-            yield Band(f"circuit {state}", _CIRCUITS[state], [span], strip)
+            if state in _CIRCUITS:  # a disabled endpoint has none to show
+                yield Band(f"circuit {state}", _CIRCUITS[state], [span], strip)
 
     def _line(
         self,
