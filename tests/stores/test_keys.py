@@ -235,6 +235,16 @@ async def test_a_file_may_hold_any_value_in_a_record(tmp_path, value):
     assert live(await place.read()) == ["good"]
 
 
+async def test_a_file_that_is_restored_from_before_any_key_gets_them_back(tmp_path, caplog):
+    place = Place(str(tmp_path / "s.db"))
+    await place.create("acme", "ci")
+    async with following(place.url) as (_, told):
+        await until(lambda: told)
+        sql(place.url, "DROP TABLE keys")
+        await until(lambda: "had lost 1" in caplog.text)
+    assert told == [await place.read()]
+
+
 async def test_a_file_that_is_no_store_is_a_failure_and_not_an_empty_set(tmp_path):
     (path := tmp_path / "s.db").write_text("not a database, though long enough to be taken for one")
     async with following(str(path)) as (follower, told):
@@ -261,14 +271,13 @@ async def test_a_follower_rides_out_an_absence_and_says_so_once(server, caplog):
 @pytest.mark.slow
 async def test_a_follower_rides_out_a_hang_from_its_start(server, monkeypatch):
     monkeypatch.setattr("seawall.stores.keys._SLOW", 0.2)
-    monkeypatch.setattr("seawall.stores.keys._TIMEOUT", 1.5)
     await Place(server.url).create("acme", "ci")
     thaw = frozen(server)
     thaw.__enter__()
     async with following(server.url) as (follower, told):
         try:
             assert "does not answer" in str(follower.failure)
-            await anyio.sleep(2)
+            await anyio.sleep(0.5)
             assert follower.failure and not told
         finally:
             thaw.__exit__(None, None, None)

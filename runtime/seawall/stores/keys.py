@@ -29,8 +29,7 @@ PREFIX = "sk-seawall-"
 LONGEST_NAME = 64
 LATEST = 253_370_764_800.0  # the start of the year 9999
 _POLL = 0.2
-_SLOW = 3.0  # a look that takes longer counts as failed, though it goes on
-_TIMEOUT = 15.0  # and then it is given up, with its connection
+_SLOW = 3.0  # a look that takes longer counts as failed, though it goes on until the store's timeout
 _NO_DIGEST = "0" * 64
 
 
@@ -218,7 +217,7 @@ class KeyFollower:
     async def _try_to_look(self, store: KeyStore) -> None:
         try:
             if self._known or self._store.exists():
-                await self._look_in_time(store)
+                await self._look_while_watched(store)
             else:
                 self._learn([])
         except AgentError as error:
@@ -226,22 +225,17 @@ class KeyFollower:
         else:
             self._note(None)
 
-    async def _look_in_time(self, store: KeyStore) -> None:
-        hanging = StoreError("the store does not answer")
-
+    async def _look_while_watched(self, store: KeyStore) -> None:
         async def watch() -> None:
             await anyio.sleep(_SLOW)
-            self._note(hanging)
+            self._note(StoreError("the store does not answer"))
 
-        with anyio.move_on_after(_TIMEOUT) as limit:
-            async with ungrouped(anyio.create_task_group()) as tasks:
-                tasks.start_soon(watch)
-                try:
-                    await self._look(store)
-                finally:
-                    tasks.cancel_scope.cancel()
-        if limit.cancelled_caught:
-            raise hanging
+        async with ungrouped(anyio.create_task_group()) as tasks:
+            tasks.start_soon(watch)
+            try:
+                await self._look(store)
+            finally:
+                tasks.cancel_scope.cancel()
 
     async def _look(self, store: KeyStore) -> None:
         if (version := await store.version()) == self._version:

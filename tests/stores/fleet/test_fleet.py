@@ -124,7 +124,7 @@ async def test_calls_go_on_while_the_store_is_away_and_it_is_rejoined(server):
 
 async def test_calls_go_on_while_the_store_hangs(server, monkeypatch):
     monkeypatch.setattr("seawall.stores.redis.script._TIMEOUT", 600)
-    monkeypatch.setattr("seawall.stores.postgres.limits._TIMEOUT", 600)
+    monkeypatch.setattr("seawall.stores.postgres.pipeline.TIMEOUT", 600)
     a = Provider(default=Answer("ok", delay=0.05))
     async with fleet(2, server.url, {"a": a}, max_concurrency=4) as runtimes:
         await from_each(runtimes, 2)
@@ -154,6 +154,7 @@ async def test_a_store_that_comes_back_empty_gives_no_slot_twice(server):
 
 async def test_a_store_that_cannot_be_used_is_refused_without_its_password(server, monkeypatch):
     monkeypatch.setattr("seawall.stores.redis.script._TIMEOUT", 0.3)
+    monkeypatch.setattr("seawall.stores.postgres.pipeline.TIMEOUT", 0.3)
     server.kill()
     url = server.url.replace("postgres@", "").replace("//", "//user:hunter2-secret@")
     for store, error in (

@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from seawall.stores import open_store
+from seawall.stores.postgres.limits import _LOCK
 from seawall.stores.redis.address import Address
 from seawall.stores.redis.limits import RedisLimits
 from seawall.stores.redis.script import RedisScript
@@ -134,7 +135,7 @@ async def test_an_idle_member_writes_one_unlogged_row_now_and_then(postgres_url)
     assert kind == [("u",)]
 
 
-async def test_old_and_damaged_rows_do_not_stay(postgres_url):
+async def test_old_rows_are_swept_and_a_damaged_one_is_as_good_as_lost(postgres_url):
     limits, report = open_store(postgres_url).limits(), Report("k", ask=ask(count=1))
     async with limits.connected():
         await limits.run("gone", [replace(report, key="old", pause=News("1", 9, "quota", 429))])
@@ -148,8 +149,6 @@ async def test_old_and_damaged_rows_do_not_stay(postgres_url):
 
 @pytest.mark.slow
 async def test_a_member_that_freezes_with_the_lock_is_cut_off(postgres_url):
-    from seawall.stores.postgres.limits import _LOCK
-
     limits, frozen = open_store(postgres_url).limits(), psycopg.connect(postgres_url)
     frozen.execute(_LOCK)
     async with limits.connected():

@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-import anyio
 import msgspec
 
 from seawall_machines.failures.errors import StoreError
@@ -15,7 +14,6 @@ from ..sql.database import Session
 from ..sql.store import SqlStore
 from ..store import SharedLimits
 
-_TIMEOUT = 10.0
 # Unlogged, so nothing is flushed or replicated. A crash empties it, and a roll-call follows.
 # With one index and rows kept in line, an update reuses its page and leaves little to vacuum.
 _TABLE = """
@@ -50,23 +48,24 @@ def shared_limits(store: SqlStore) -> SharedLimits:
 
 class _PostgresLimits:
     def __init__(self, store: SqlStore) -> None:
-        self._new_database = partial(store.database, lambda session: session.create(_TABLE))
-        self._database = self._new_database()
+        self._database = store.database(lambda session: session.create(_TABLE))
         self._is_busy = True  # the last exchange changed something, so the next is likely to
         self.name = self._database.name
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
+        is_over = True
         try:
             yield
-        finally:  # the connection may hang, or its table be gone
-            self._database.close()
-            self._database = self._new_database()
+        except StoreError:
+            is_over = False  # the database connects again by itself
+            raise
+        finally:
+            if is_over:
+                self._database.close()
 
     async def run(self, member: str, reports: Sequence[Report], /) -> list[Answer]:
-        with anyio.move_on_after(_TIMEOUT):
-            return await self._database.run(partial(self._exchange, member, reports))
-        raise StoreError(f"cannot use the store {self.name}: it does not answer")
+        return await self._database.run(partial(self._exchange, member, reports))
 
     def _exchange(self, member: str, reports: Sequence[Report], session: Session) -> list[Answer]:
         def decide() -> tuple[float, list[Answer], dict[str, Entry]]:
@@ -77,8 +76,8 @@ class _PostgresLimits:
             _, answers, changed = decide()
             if not changed:
                 return answers
-        with session.transaction():
-            session.execute(_LOCK)
+        with session.atomic():  # two round trips: to lock and load, and to save and commit
+            session.defer(_LOCK)
             now, answers, changed = decide()
             if changed:
                 _save(session, changed, now)
@@ -98,4 +97,4 @@ def _load(session: Session, needed: list[str]) -> tuple[float, dict[str, Entry]]
 def _save(session: Session, changed: dict[str, Entry], now: float) -> None:
     rows = [(name, msgspec.json.encode(it).decode(), it.expires) for name, it in changed.items()]
     given = session.table_of("rows", id="TEXT", entry="TEXT", expires="DOUBLE PRECISION")
-    session.execute(_SAVE.format(given=given), rows=msgspec.json.encode(rows).decode(), now=now)
+    session.defer(_SAVE.format(given=given), rows=msgspec.json.encode(rows).decode(), now=now)

@@ -4,16 +4,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from functools import partial
 
-import anyio
-
-from seawall_machines.failures.errors import StoreError
-
 from ..secret import merged
 from ..sql.database import Session
 from ..sql.store import SqlStore
 from ..store import SyncSecrets
 
-_TIMEOUT = 15.0
 _TABLE = "CREATE TABLE IF NOT EXISTS seawall.secrets (one INTEGER PRIMARY KEY, lines TEXT NOT NULL)"
 _WRITE = """
     INSERT INTO seawall.secrets VALUES (1, :lines)
@@ -23,13 +18,8 @@ _WRITE = """
 
 @asynccontextmanager
 async def open_secrets(store: SqlStore) -> AsyncIterator[SyncSecrets]:
-    async def sync(known: list[str], new: str) -> tuple[list[str], int]:
-        with anyio.move_on_after(_TIMEOUT):
-            return await database.run(partial(_sync, known, new))
-        raise StoreError(f"cannot use the store {database.name}: it does not answer")
-
     with closing(store.database(lambda session: session.create(_TABLE))) as database:
-        yield sync
+        yield lambda known, new: database.run(partial(_sync, known, new))
 
 
 def _sync(known: list[str], new: str, session: Session) -> tuple[list[str], int]:

@@ -1,14 +1,13 @@
 """The gateway's keys in SQLite or Postgres."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import TypeVar
+from contextlib import asynccontextmanager, closing
+from typing import Protocol, TypeVar
 
 import msgspec
 
 from ..keys import KeyStore
-from .database import Session
-from .store import SqlStore
+from .database import Database, Session, SetUp
 
 T = TypeVar("T")
 
@@ -24,22 +23,20 @@ _SET_VERSION = """
 _AS_BYTES = {"sqlite": "CAST(coalesce({}, '') AS BLOB)", "postgres": "convert_to({}, 'UTF8')"}
 
 
+class _Owner(Protocol):
+    def database(self, set_up: SetUp) -> Database: ...
+
+
 @asynccontextmanager
-async def open_keys(store: SqlStore) -> AsyncIterator[KeyStore]:
-    keys = SqlKeys(store)
-    try:
-        yield keys
-    finally:
-        keys.close()
+async def open_keys(store: _Owner) -> AsyncIterator[KeyStore]:
+    with closing(store.database(_set_up)) as database:
+        yield SqlKeys(database)
 
 
 class SqlKeys(KeyStore):
-    def __init__(self, store: SqlStore) -> None:
-        self._store = store
-        self._database = store.database(_set_up)
-
-    def close(self) -> None:
-        self._database.close()
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._has_failed = False
 
     async def version(self) -> str:
         return await self._run(_version)
@@ -68,13 +65,12 @@ class SqlKeys(KeyStore):
         return await self._run(write)
 
     async def _run(self, work: Callable[[Session], T]) -> T:
-        try:
-            return await self._database.run(work)
-        except BaseException:
-            # The connection may hang, or its tables be gone. A new one makes them again.
-            self.close()
-            self._database = self._store.database(_set_up)
-            raise
+        has_failed, self._has_failed = self._has_failed, True
+        if has_failed:  # perhaps an older copy, with no such tables, has taken the store's place
+            await self._database.run(_set_up)
+        result = await self._database.run(work)
+        self._has_failed = False
+        return result
 
 
 def _set_up(session: Session) -> None:
