@@ -13,7 +13,7 @@ from ..config import TenantConfig
 from ..failures.errors import AgentError, OverloadedError, error_for
 from ..limits.declared import MINUTE, Declared
 from ..limits.limiter import Limiter
-from ..money.budget import ASK, GO, BudgetState, Clearance
+from ..money.budget import ASK, GO, BudgetState, Clearance, Contact
 from ..money.meter import Meter, Quote
 from ..outcome import Ending, Outcome
 from ..prompts.estimates import EstimateTuning
@@ -66,6 +66,7 @@ class TenantState:
         self.in_flight = 0
         self.granted: list[TenantTicket] = []
         self.refused: list[tuple[Ticket, AgentError]] = []
+        self._impatient: dict[Ticket, None] = {}  # those that will not wait for a store
 
     @property
     def waiting(self) -> int:
@@ -98,12 +99,14 @@ class TenantState:
         ):
             return self.refused.append((ticket, self.refusal(ticket, now)))
         gate.enqueue(self, ticket, now)
+        if ticket.meters and not ticket.meters[0].is_free and ticket.demand.max_wait < inf:
+            self._impatient[ticket] = None
 
     def refusal(self, ticket: Ticket, now: float) -> AgentError:
         why, subtype = "is at its limits", "rate_limit"
         if self.budget and self.budget.clearance is not GO:
-            why = f"must wait: {self.budget.trouble or 'other calls have reserved its budget'}"
-            subtype = "model_unavailable" if self.budget.trouble else subtype
+            why = self.budget.hindrance
+            subtype = subtype if self.budget.contact is Contact.WELL else "model_unavailable"
         return OverloadedError(
             f"not sent, as the tenant {self.name!r} {why} "
             f"({self.in_flight} calls in flight, {self.waiting} waiting)",
@@ -113,6 +116,7 @@ class TenantState:
 
     def leave(self, ticket: TenantTicket, billed: Usage | None, now: float) -> None:
         """An attempt that cannot have been billed costs its tenant nothing."""
+        self._impatient.pop(ticket, None)
         if ticket in self.gate.queue.lane_of:
             return self.gate.queue.discard(ticket)
         self.in_flight -= 1
@@ -128,6 +132,8 @@ class TenantState:
         gate = self.gate
         if gate.queue.lanes:
             gate.dispatch(now)
+            if self._impatient and self.budget and self.budget.clearance is Clearance.CUT_OFF:
+                self._refuse_impatient(now)
         if not gate.queue.lanes:
             gate.wake_at = inf
             if self.budget and self.budget.has_waiting:
@@ -153,11 +159,15 @@ class TenantState:
             waiting = self._could_start() if self.gate.queue.lanes else 1
             if (clearance := budget.judge(quote, waiting, now)) is GO:
                 return False
-            is_held = clearance is not ASK or budget.trouble
+            is_held = clearance is not ASK or budget.contact is not Contact.WELL
             if not (is_held and permit.meters[0].is_free):
                 if clearance is Clearance.SPENT:
-                    self.refused.append((ticket, budget.refusal(quote, now)))
-                return clearance is Clearance.SPENT
+                    self._refuse(ticket, budget.refusal(quote, now))
+                elif clearance is Clearance.CUT_OFF and ticket.demand.max_wait < inf:
+                    self._refuse(ticket, self.refusal(ticket, now))
+                else:
+                    return False
+                return True
             permit.must_be_free, permit.meters, permit.quote = True, (), None
         budget.judge(None, 0, now)
         return False
@@ -165,6 +175,18 @@ class TenantState:
     def begin(self, ticket: Ticket, now: float) -> None:
         self.in_flight += 1
         self.granted.append(cast("TenantTicket", ticket))
+
+    def _refuse(self, ticket: Ticket, error: AgentError) -> None:
+        self._impatient.pop(ticket, None)
+        self.refused.append((ticket, error))
+
+    def _refuse_impatient(self, now: float) -> None:
+        """They are behind a call that will wait for the store however long it takes."""
+        tickets, self._impatient = self._impatient, {}
+        for ticket in tickets:
+            if ticket in self.gate.queue.lane_of:
+                self.gate.queue.discard(ticket)
+                self._refuse(ticket, self.refusal(ticket, now))
 
     def _could_start(self) -> float:
         """How many of the waiting calls its other limits might let go at once."""

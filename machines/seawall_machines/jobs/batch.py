@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from ..config import Config
 from ..failures.errors import BudgetError
+from ..money.labels import SETTINGS as SETTINGS
 from .job import Job, JobResult
 
 REFUSALS = ("invalid_request", "model_not_found", "forbidden")
-SETTINGS = "settings"  # the name of the tag
 MISFIT = "INVALID_ANSWER"  # the code of an answer that is not of the form asked for
 _MANY_REFUSALS = 50
 _FEW = 10  # a model that answers less than one line in this many refuses nearly all

@@ -7,10 +7,12 @@ spend the same dollar.
 A ceiling is far above a usual cost, so a process that is killed does not lose its credit. It loses
 its forfeit, which the store has also written down first: the estimate of all that it has under way,
 and of the calls that it may begin before its next report.
+
+While the store does not answer, attempts may reserve out of an overdraft instead.
 """
 
 from collections.abc import Sequence
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from math import inf
 
 from msgspec import Struct
@@ -21,6 +23,8 @@ from ..failures.errors import BudgetError
 from ..ticket import Ticket
 from .balance import Balance
 from .meter import Meter, Quote
+from .overdraft import Overdraft
+from .periods import Period
 from .standing import DUST, Ask, Standing, to_restore
 
 _NO_QUOTE = Quote(0.0, 0.0, 0.0, 0.0)
@@ -46,6 +50,15 @@ class Clearance(Enum):
     WAIT = auto()  # for an attempt to settle, here or elsewhere
     ASK = auto()  # the store
     SPENT = auto()
+    CUT_OFF = auto()  # only the store could let it go, and that is away
+
+
+class Contact(IntEnum):
+    """With the store, from best to worst."""
+
+    WELL = auto()
+    FAILING = auto()  # it may be back before a caller would notice
+    AWAY = auto()
 
 
 GO, ASK = Clearance.GO, Clearance.ASK  # Every call asks, and Python 3.11 is slow to find them.
@@ -58,11 +71,14 @@ class BudgetState:
         self.spent = self.reserved = self.credit = 0.0
         self.open: dict[Ticket, Reservation] = {}
         self.clearance = GO  # on the first call that waits
-        self.trouble = ""  # why the store does not answer
-        self.ends_at = inf  # its period, in seconds since the epoch
+        self.contact = Contact.WELL
         self._tuning = tuning
         self._standing: Standing | None = None
-        self._period = self._asked_period = ""
+        self._period: Period | None = None
+        self._asked_period: Period | None = None
+        self._has_missed = False  # an answer, since it last heard one
+        self._overdraft = Overdraft()
+        self._overdraws = False  # the call that it has just let go
         self._heard_at, self._resets_at, self._resumes_at = -inf, inf, -inf
         self._first, self._waiting = _NO_QUOTE, 0.0  # the first waiting call, and how many may go
         self._taken = self._taken_likely = self._settled = 0.0  # since it last asked
@@ -92,14 +108,22 @@ class BudgetState:
 
     def balance(self) -> Balance | None:
         """As the store last told it, with what this process has spent since."""
-        if self._standing is None:
+        if not (period := self._period) or period.per != self.budget.per:
             return None
         usd, left = self.budget.usd, self.budget.usd - self.spent
-        return Balance(usd, self.budget.per, self.spent, left if left > DUST else 0.0, self.ends_at)
+        return Balance(usd, period.per, self.spent, left if left > DUST else 0.0, period.ends_at)
 
     def change(self, budget: Budget) -> None:
         if budget != self.budget:
-            self.budget, self._heard_at, self.credit = budget, -inf, min(self.credit, self.reserved)
+            self.budget = budget
+            self._distrust_reading()
+
+    def _distrust_reading(self) -> None:
+        self._heard_at, self.credit = -inf, min(self.credit, self.reserved)
+
+    def set_contact(self, contact: Contact) -> None:
+        self.contact = contact
+        self._has_missed |= contact is not Contact.WELL
 
     def quote(self, ticket: Ticket, meters: Sequence[Meter]) -> Quote:
         """At the dearest of the meters. The first is that of the model which the call names."""
@@ -119,7 +143,7 @@ class BudgetState:
 
     def judge(self, quote: Quote | None, waiting: float, now: float) -> Clearance:
         """Say what becomes of the first of the waiting calls. There is none if `quote` is None."""
-        self._first, self._waiting = quote or _NO_QUOTE, waiting
+        self._first, self._waiting, self._overdraws = quote or _NO_QUOTE, waiting, False
         self.clearance = self._judge(quote, now) if quote else GO
         return self.clearance
 
@@ -130,6 +154,8 @@ class BudgetState:
         is_covered = quote.likely <= self._cover + DUST
         if needed <= min(self.credit, left) and left > DUST and is_covered:
             return GO
+        if self.contact is not Contact.WELL:
+            return self._judge_without_store(quote, now)
         if self._standing is None or not self.is_fresh(now):
             return ASK
         if left <= DUST or quote.least > left + DUST:
@@ -141,7 +167,29 @@ class BudgetState:
         # Its ceiling will never fit, so it goes alone, with all that is left.
         return GO if self.credit >= left - DUST and is_covered else ASK
 
+    def _judge_without_store(self, quote: Quote, now: float) -> Clearance:
+        """An overdraft is a small budget of this process's own, within what it knows to be left."""
+        overdraft, left, held = self._overdraft, self.budget.usd - self.spent, 0.0
+        if not self._standing or now >= self._resets_at:
+            left = self.budget.usd - overdraft.spent  # it knows nothing of this period
+        elif left <= DUST or quote.least > left + DUST:
+            return Clearance.SPENT
+        else:
+            held = self._standing.held
+        allowed = self.budget.overdraft - overdraft.spent
+        room = min(allowed - overdraft.reserved, left - held - self.reserved)
+        # As with a budget, one whose ceiling will never fit goes alone.
+        if room > DUST and (quote.ceiling if overdraft.open else quote.least) <= room + DUST:
+            self._overdraws = True
+            return GO
+        if overdraft.open and allowed > DUST and quote.least <= allowed + DUST:
+            return Clearance.WAIT
+        return Clearance.CUT_OFF if self.contact is Contact.AWAY else ASK
+
     def take(self, attempt: Ticket, quote: Quote) -> None:
+        if self._overdraws:
+            self._overdraft.take(attempt, quote.ceiling)
+            self._overdraws = False
         self.open[attempt] = Reservation(quote, quote.likely)
         self.reserved += quote.reserve
         self._taken += quote.reserve
@@ -151,6 +199,8 @@ class BudgetState:
     def settle(self, attempt: Ticket, cost: float) -> None:
         reservation = self.open.pop(attempt)
         quote = reservation.quote
+        if attempt in self._overdraft.open:
+            self._overdraft.settle(attempt, cost)
         self.reserved = self.reserved - quote.reserve if self.open else 0.0
         self.spent += cost
         self.credit -= cost
@@ -163,7 +213,7 @@ class BudgetState:
 
     def adjust(self, usd: float, day: str) -> None:
         """Spending that no attempt had reserved, or a refund, which was booked on that day."""
-        if day.startswith(self._period):
+        if not self._period or day in self._period.days:
             self.spent += usd
             self._settled += usd
             self.credit -= max(0.0, usd)
@@ -173,7 +223,7 @@ class BudgetState:
         held = self.reserved + (self._standing.held if self._standing else 0.0)
         return (self.budget.usd - max(spent, self.spent) - held - deposited) / 2
 
-    def ask(self, period: str, now: float) -> Ask:
+    def ask(self, period: Period, now: float) -> Ask:
         """It goes to the store with all the spending so far. `hear` must come before the next."""
         usd, first, most_spare = self.budget.usd, self._first, self._tuning.spare * self.budget.usd
         need = self.reserved + first.reserve
@@ -196,6 +246,7 @@ class BudgetState:
 
         self.credit, self._reported, self._asked_period = keep, self._settled, period
         self._taken = self._taken_likely = self._settled = 0.0
+        self._overdraft.was_reported()
         return Ask(keep, need, want, forfeit, self._restoring if period == self._period else 0.0)
 
     def leave(self) -> None:
@@ -213,15 +264,28 @@ class BudgetState:
             self._restoring = 0.0
         if before and standing.corrections > before.corrections:
             self._excess = 0.0  # it may have come of the figure that was wrong
-        is_back = self.trouble or (before and before.store != standing.store) or lost
+        is_back = self._has_missed or (before and before.store != standing.store) or lost
         if before and is_back and standing.members < before.members:
             self._resumes_at = now + self._tuning.rejoining
         self.spent = standing.spent + max(0.0, self._restoring - standing.restored) + self._settled
         self.credit = standing.credit - self._settled
         self._cover, self._more_cover = self._cover + self._more_cover, 0.0
         self._standing, self._period = standing, self._asked_period
-        self._heard_at, self._resets_at, self.trouble = now, now + resets_in, ""
+        self._heard_at, self._resets_at, self._has_missed = now, now + resets_in, False
+        self._overdraft.was_booked()
+        if resets_in <= 0 or (self._period and self._period.per != self.budget.per):
+            self._distrust_reading()  # the period changed while it was being asked about
         return lost
+
+    @property
+    def hindrance(self) -> str:
+        """Why a call that it holds is not sent."""
+        if self.contact is Contact.WELL:
+            return "must wait: other calls have reserved its budget"
+        why = "has a budget, and the store that keeps it does not answer"
+        if overdraft := self.budget.overdraft:
+            why += f", and its overdraft of ${overdraft:g} has no room for this call"
+        return why
 
     def refusal(self, quote: Quote, now: float) -> BudgetError:
         usd, per = self.budget.usd, self.budget.per

@@ -6,17 +6,18 @@ kill at any point then leaves the budget charged too much, and never too little.
 """
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from math import inf
 
-from seawall_machines.failures.errors import StoreError
+from seawall_machines.failures.errors import Attempt, StoreError
 from seawall_machines.jobs.submission import Deposit
 from seawall_machines.money.meter import Meter, Quote
+from seawall_machines.money.periods import Per, day_of, period_of
 from seawall_machines.records import Extent, Usage
 from seawall_machines.ticket import Demand
 
 from ..stores.spending import DEPOSITED
-from .bookkeeper import day_of
 from .calls.errand import within_limits
 from .calls.options import only_options
 from .calls.runtime import Runtime
@@ -32,17 +33,23 @@ class _Sum(Meter):
         return Quote(self._usd, self._usd, self._usd, self._usd)
 
 
+async def spent_so_far(runtime: Runtime, tenant: str, per: Per) -> tuple[float, float]:
+    """USD in the present period, and the part of that which is deposits."""
+    period = period_of(per, time.time())
+    rows = await runtime._bookkeeper.read(
+        period.first, until=period.last, by="model", tenant=tenant
+    )
+    costs = {row.model: row.cost or 0.0 for row in rows}
+    return sum(costs.values()), costs.get(DEPOSITED, 0.0)
+
+
 async def room_for_deposit(runtime: Runtime, tenant: str | None) -> float:
     """USD, or infinity for a tenant with no budget."""
     listed = runtime.config.tenants.get(tenant or "")
     if not (tenant and listed and listed.budget):
         return inf
-    today = day_of(time.time())
-    rows = await runtime.spending(today if listed.budget.per == "day" else f"{today[:7]}-01")
-    costs = [(row.model, row.cost or 0.0) for row in rows if row.tenant == tenant]
-    deposited = sum(usd for model, usd in costs if model == DEPOSITED)
-    budget = runtime._supervisor.tenants.budgets[tenant]
-    return budget.room_for_deposit(sum(usd for _, usd in costs), deposited)
+    spent, deposited = await spent_so_far(runtime, tenant, listed.budget.per)
+    return runtime._supervisor.tenants.budgets[tenant].room_for_deposit(spent, deposited)
 
 
 async def take_deposit(
@@ -53,7 +60,7 @@ async def take_deposit(
 
     async def book() -> None:
         if usd:
-            books.add(now, tenant, DEPOSITED, Usage(cost=usd), 0)
+            books.add(day_of(now), tenant, DEPOSITED, Usage(cost=usd), 0)
 
     options = only_options(model=model, tenant=tenant, timeout=_PATIENCE)
     meters = (_Sum(usd),) if usd else ()
@@ -76,18 +83,19 @@ def settle_deposit(
     deposit: Deposit | None,
     usage: Usage = Usage(),  # noqa: B008
     attempts: int = 0,
+    rows: Iterable[Attempt] = (),
 ) -> None:
     """Book what a batch used, on the day of its deposit, whose budget it was held to."""
-    books, at, change = runtime._bookkeeper, time.time(), usage.cost or 0.0
+    books, day, change = runtime._bookkeeper, day_of(time.time()), usage.cost or 0.0
     if not books.is_open:
         return
     if deposit and deposit.store == books.known_as:  # or else it was paid into other books
-        at, change = deposit.at, change - deposit.usd
-        books.add(at, tenant, DEPOSITED, Usage(cost=-deposit.usd), 0)
+        day, change = day_of(deposit.at), change - deposit.usd
+        books.add(day, tenant, DEPOSITED, Usage(cost=-deposit.usd), 0)
     if attempts:
-        books.add(at, tenant, model, usage, attempts)
+        books.add(day, tenant, model, usage, attempts, rows)
     if budget := runtime._supervisor.tenants.budgets.get(tenant or ""):
-        budget.adjust(change, day_of(at))
+        budget.adjust(change, day)
     books.hurry()
 
 

@@ -80,3 +80,31 @@ async def test_another_process_takes_no_refund_for_a_loss(store, tmp_path, caplo
             await other.generate("now", tenant="t", max_tokens=5)
             books = await spent(other)
     assert books == {"m": pytest.approx(8 * ROW)} and "restored" not in caplog.text
+
+
+async def test_a_batchs_rows_are_charged_back_to_their_tags(virtual_time):
+    async with opened(host := provider(), 10, ":memory:") as runtime:
+        for project, count in (("x", 20), ("y", 10)):
+            await runtime.map(table(count), "{q}", tags={"project": project}, **ASKED)
+        rows = await runtime._bookkeeper.read(by=["endpoint", "tag"])
+    assert tiers(host) == {"batch": 30}
+    assert [(row.endpoint, row.tags, row.attempts, row.cost) for row in rows] == [
+        ("m", {"project": "x"}, 20, pytest.approx(20 * ROW / 2)),
+        ("m", {"project": "y"}, 10, pytest.approx(10 * ROW / 2)),
+    ]
+
+
+async def test_a_batch_has_the_price_of_its_own_replica_on_a_shared_account(virtual_time, tmp_path):
+    def replicas(*names):
+        prices = {"cheap": {"input": 1, "output": 1}, "dear": PRICE}
+        shared = {"base_url": "http://m/v1", "model": "m", "upstream_model": "m"}
+        config = {"endpoints": {name: shared | {"price": prices[name]} for name in names}}
+        return seawall.open_runtime(config, transport=network, store=":memory:")
+
+    network = SimulatedTransport({"m": provider()})
+    async with replicas("dear") as runtime:
+        with anyio.move_on_after(60):
+            await runtime.map(table(20), "{q}", resume=tmp_path, **ASKED)
+    async with replicas("cheap", "dear") as runtime:
+        await runtime.map(table(20), "{q}", resume=tmp_path, **ASKED)
+        assert await spent(runtime) == {"m": pytest.approx(20 * ROW / 2)}

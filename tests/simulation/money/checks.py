@@ -25,13 +25,15 @@ def books(history):
 
 def bound(history):
     """Nothing is sent that takes the true bill further past the budget than the stated bound."""
+    overdrawers = history.processes if history.overdraft and "outage" in history.troubles else 0
     for tenant in PAYERS:
         bills, allowed = [], 1
         for work in _works(history, tenant):
             bills.append(work.bill)
             allowed = allowed if work.has_limit else OVERBOOKED
             listed = history.config_at(work.at)["tenants"].get(tenant)
-            if work.bill and listed and sum(sorted(bills)[:-allowed]) > listed["budget"]["usd"]:
+            counted = sum(sorted(bills)[: -allowed - overdrawers]) - overdrawers * history.overdraft
+            if work.bill and listed and counted > listed["budget"]["usd"]:
                 yield f"{tenant} had been billed {sum(bills)} of {listed['budget']} by {work.at}"
 
 
@@ -42,6 +44,17 @@ def exactness(history):
         firm = sum((row.cost or 0.0) - row.estimated for row in rows)
         if firm > (billed := sum(each.bill for each in _works(history, tenant))) + DUST:
             yield f"{tenant} was billed {billed}, and the books are sure of {firm}"
+
+
+def chargeback(history):
+    """Divided further, each tenant's spending is the same, and no part of it is negative."""
+    for tenant in PAYERS:
+        whole, parts = (
+            [row.cost or 0.0 for row in rows if row.tenant == tenant]
+            for rows in (history.rows, history.shares)
+        )
+        if abs(sum(whole) - sum(parts)) > DUST or min(parts, default=0) < 0:
+            yield f"{tenant} spent {sum(whole)}, in parts of {parts}"
 
 
 def rights(history):
@@ -90,4 +103,4 @@ def logs(history):
             yield message
 
 
-CHECKS = (books, bound, exactness, rights, stored_state, bystanders, logs)
+CHECKS = (books, bound, exactness, chargeback, rights, stored_state, bystanders, logs)

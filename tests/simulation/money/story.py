@@ -11,7 +11,8 @@ from unittest.mock import patch
 import anyio
 
 import seawall
-from seawall.stores.sql.spending import SqliteSpending
+from seawall.stores.chargeback import Query
+from seawall.stores.sql.spending import SqlSpending
 from seawall.stores.sqlite import SqliteStore
 from tests.gateway.gateways import CHAT, MESSAGES, RESPONSES, Visit, bearer
 from tests.simulation.money.hosts import Hosts
@@ -35,6 +36,9 @@ class History:
     troubles: list = field(default_factory=list)
     logs: list = field(default_factory=list)
     rows: list = field(default_factory=list)
+    shares: list = field(default_factory=list)  # the same, divided further
+    overdraft: float = 0.0
+    processes: int = 0  # at any one time
 
     def config_at(self, when):
         return [config for since, config in self.configs if since < when][-1]
@@ -57,11 +61,12 @@ class Store:
     """What every process reaches, for as long as it lives and the store is there."""
 
     def __init__(self):
-        self.books, self.is_away = SqliteSpending(":memory:"), False
+        self.books, self.is_away = SqlSpending(SqliteStore(":memory:")), False
+        self.hangs = False  # while it is away, rather than refuse
 
     def empty(self):
         self.books.close()
-        self.books = SqliteSpending(":memory:")
+        self.books = SqlSpending(SqliteStore(":memory:"))
 
 
 class Process:
@@ -72,6 +77,8 @@ class Process:
 
     async def exchange(self, report):
         await anyio.sleep(0.001)
+        while self.store.is_away and self.store.hangs and not self.is_killed:
+            await anyio.sleep(0.25)
         if self.is_killed or self.store.is_away:
             raise seawall.StoreError("the store does not answer")
         standings = await self.store.books.exchange(report)
@@ -102,6 +109,9 @@ class Story:
         self.rng = rng = Random(seed)
         self.history = History(Hosts(rng, PRICES))
         self.store, self.fleet = Store(), []
+        self.store.hangs = seed % 5 < 2
+        self.history.overdraft = (0, 0, 0.1, 1)[seed % 4]
+        self.per = ("month", "week")[seed % 7 % 2]
         self.ids = []  # that answers have shown
         self.sets_limits = rng.random() < 0.6
         self.config = {
@@ -127,7 +137,8 @@ class Story:
         return {"base_url": f"http://{name}/v1", "dialect": dialect, "price": price}
 
     def budget(self):
-        return {"usd": self.rng.choice((0.05, 0.3, 1, 5, 20)), "per": "month"}
+        usd = self.rng.choice((0.05, 0.3, 1, 5, 20))
+        return {"usd": usd, "per": self.per, "overdraft": self.history.overdraft}
 
     async def run(self):
         os.environ.update({f"{name}_key": key for name, key in KEYS.items()})
@@ -135,6 +146,7 @@ class Story:
         async with anyio.create_task_group() as self.processes:
             for _ in range(self.rng.randint(1, 3)):
                 await self.start()
+            self.history.processes = len(self.fleet)
             async with anyio.create_task_group() as self.clients:
                 for _ in range(4):
                     self.clients.start_soon(self.traffic)
@@ -148,7 +160,8 @@ class Story:
                     await anyio.sleep(CALM)
             for process in self.fleet:
                 process.stopping.set()
-        self.history.rows = await self.store.books.read("")
+        self.history.rows = await self.store.books.read(Query())
+        self.history.shares = await self.store.books.read(Query(by=("tenant", "endpoint", "key")))
         self.store.books.close()
 
     async def start(self):
@@ -166,6 +179,8 @@ class Story:
 
     async def outage(self):
         self.store.is_away = True
+        if self.history.overdraft:
+            self.clients.start_soon(self.traffic)
         await anyio.sleep(self.rng.choice((1, 5, 30)))
         self.store.is_away = False
 

@@ -45,6 +45,7 @@ BREAKAGES = {
     "restore nothing": (budget, "to_restore", lambda *_: 0.0, "books"),
     "forfeit nothing": (BudgetState, "ask", forfeit_nothing, "books"),
     "reserve for no file": (payload, "extent_of", see_no_file, "bound"),
+    "count no overdraft": (BudgetState, "_judge_without_store", lambda *_: budget.GO, "bound"),
     "mark no estimate": (Meter, "estimated", mark_nothing, "exactness"),
 }
 

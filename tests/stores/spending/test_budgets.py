@@ -9,7 +9,7 @@ import pytest
 import seawall
 from seawall import BudgetError, Reply, Usage
 from seawall.lab import Answer, Fail, Provider, SimulatedTransport
-from seawall.stores.sql.spending import SqliteSpending
+from seawall.stores.sql.spending import SqlSpending
 from tests.support import config_for, outcome, together
 
 PRICE = {"input": 0, "output": 10}
@@ -93,7 +93,7 @@ async def test_a_budget_starts_anew_with_its_period(virtual_time, monkeypatch, p
 
 
 async def test_a_lost_answer_from_the_store_counts_nothing_twice(virtual_time, monkeypatch):
-    exchange, is_down = SqliteSpending.exchange, False
+    exchange, is_down = SqlSpending.exchange, False
 
     async def flaky(store, report):
         standings = await exchange(store, report)
@@ -101,7 +101,7 @@ async def test_a_lost_answer_from_the_store_counts_nothing_twice(virtual_time, m
             raise seawall.StoreError("no answer")
         return standings
 
-    monkeypatch.setattr(SqliteSpending, "exchange", flaky)
+    monkeypatch.setattr(SqlSpending, "exchange", flaky)
     async with budgeted(CENT) as runtime:
         await ask(runtime)
         is_down = True
@@ -109,6 +109,7 @@ async def test_a_lost_answer_from_the_store_counts_nothing_twice(virtual_time, m
         assert isinstance(error, seawall.OverloadedError) and "store" in str(error)
         await ask(runtime, tenant="other")
         is_down = False
+        await anyio.sleep(1)
         await ask(runtime)
         rows = await runtime.spending()
     assert [(row.tenant, row.attempts) for row in rows] == [("acme", 2), ("other", 1)]

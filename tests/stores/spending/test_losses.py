@@ -3,11 +3,9 @@
 import json
 import os
 import shutil
-import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
 from pathlib import Path
 
 import anyio
@@ -23,65 +21,6 @@ from tests.support import outcome, together
 
 RELEASED = Path(__file__).parent / "released/format-2"
 DIME = chat({"prompt_tokens": 1, "completion_tokens": 1, "cost": 0.1})
-
-
-class Place:
-    """A store, and the ways in which it can lose what it has."""
-
-    def __init__(self, server, folder):
-        self.server, self.folder = server, folder
-        self.name = server.url if server else str(folder / "s.db")
-
-    def empty(self):
-        if self.server:
-            self.server.kill()
-            shutil.rmtree(self.server.folder / "appendonlydir")
-            self.server.start()
-        else:
-            for file in self.folder.glob("s.db*"):
-                file.unlink()
-
-    def save(self):
-        if self.server:
-            self.server.kill()
-            shutil.copytree(self.server.folder / "appendonlydir", self.folder / "copy")
-            self.server.start()
-        else:
-            with closing(sqlite3.connect(self.name)) as db:
-                db.execute("VACUUM INTO ?", [str(self.folder / "copy")])
-
-    def go_back(self):
-        if self.server:
-            self.server.kill()
-            shutil.rmtree(self.server.folder / "appendonlydir")
-            (self.folder / "copy").rename(self.server.folder / "appendonlydir")
-            self.server.start()
-        else:
-            with closing(sqlite3.connect(self.folder / "copy")) as copy:
-                copy.backup(sqlite3.connect(self.name))
-
-    def silence_the_dead(self):
-        """Spare the ten seconds for which a process may only be slow."""
-        if self.server:
-            script = (
-                "local key = 'seawall:spending:credit:acme' local all = redis.call('HGETALL', key)"
-                " for i = 1, #all, 2 do local entry = cjson.decode(all[i + 1]) entry[3] = 0"
-                " redis.call('HSET', key, all[i], cjson.encode(entry)) end"
-            )
-            assert self.server.send(f'EVAL "{script}" 0') == b"$-1\r\n"
-        else:
-            with closing(sqlite3.connect(self.name)) as db, db:
-                db.execute("UPDATE credit SET at = 0")
-
-    def usage(self, *arguments):
-        command = [sys.executable, "-m", "seawall", "usage", *arguments, "--store", self.name]
-        return subprocess.run(command, capture_output=True, text=True)
-
-
-@pytest.fixture(params=["sqlite", "redis"])
-def place(request, tmp_path):
-    is_redis = request.param == "redis"
-    return Place(request.getfixturevalue("redis_server") if is_redis else None, tmp_path)
 
 
 def opened(place, usd=0.3):

@@ -38,15 +38,6 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
 
 
-@pytest.fixture(params=["sqlite", "redis"])
-def store(request, tmp_path):
-    return (
-        request.getfixturevalue("redis_server").url
-        if request.param == "redis"
-        else str(tmp_path / "s.db")
-    )
-
-
 async def test_processes_share_a_budget_and_a_restart_keeps_it(store):
     async with opened(config(), store) as first, opened(config(), store) as second:
         runtimes = iter([first, second] * 200)

@@ -9,7 +9,7 @@ from seawall_machines.admission.tenant import TenantState, TenantTicket
 from seawall_machines.config import Price
 from seawall_machines.failures.errors import AgentError
 from seawall_machines.limits.declared import MINUTE
-from seawall_machines.money.budget import ASK
+from seawall_machines.money.budget import ASK, Contact
 from seawall_machines.money.meter import Meter
 from seawall_machines.money.prices import is_free
 from seawall_machines.outcome import Ending
@@ -107,7 +107,7 @@ class TenantActor:
 
     def _give_up(self, lease: Lease) -> None:
         budget, now = self.state.budget, self._timers.now()
-        is_asking = budget and budget.clearance is ASK and not budget.trouble
+        is_asking = budget and budget.clearance is ASK and budget.contact is Contact.WELL
         if is_asking and now < lease.demand.deadline:  # reading the store is not queueing
             when = min(now + _READING, lease.demand.deadline)
             lease.timer = self._timers.at(when, self._give_up, lease)

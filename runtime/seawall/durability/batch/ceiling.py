@@ -1,7 +1,6 @@
 """`--max-cost`, which is a budget for the run's tenant, so that calls under way count too."""
 
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from math import inf
 
 from msgspec.structs import replace
@@ -12,8 +11,8 @@ from seawall_machines.jobs.job import Job
 
 from ...core.calls.runtime import Runtime
 from ...core.config.prices import has_library
+from ...core.deposits import spent_so_far
 from ...extras import install_advice
-from ...stores.spending import DEPOSITED
 
 OWN_TENANT = "seawall run"  # for a run that names none
 
@@ -33,14 +32,11 @@ async def limit_cost(runtime: Runtime, tenant: str, usd: float, batches: Iterabl
     config = runtime.config
     listed = config.tenants.get(tenant, TenantConfig())
     own = listed.budget or Budget(inf, "month")
-    today = datetime.now(UTC).date()
-    rows = await runtime.spending(str(today if own.per == "day" else today.replace(day=1)))
-    costs = [(row.model, row.cost or 0.0) for row in rows if row.tenant == tenant]
+    spent, deposited = await spent_so_far(runtime, tenant, own.per)
     # What those cost counts as this run's, or the return of their deposits would raise its limit.
     held = (job.submission for job in batches if job.request.tenant == tenant)
     deposits = sum(each.deposit.usd for each in held if each and each.deposit)
-    deposits = min(deposits, sum(cost for model, cost in costs if model == DEPOSITED))
-    spent = sum(cost for _, cost in costs) - deposits
+    spent -= min(deposits, deposited)
     budget = replace(own, usd=min(own.usd, spent + usd))
     tenants = config.tenants | {tenant: replace(listed, budget=budget)}
     await runtime.reload(replace(config, tenants=tenants))

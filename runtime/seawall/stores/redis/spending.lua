@@ -2,7 +2,9 @@
 --   store          a hash of the name that it took when it was empty, and its corrections and refunds
 --   days           the set of days that have spending
 --   day:DAY        a hash of sums, by [tenant, model, name of the sum]
---   total:TENANT   a hash of costs, by day and by month
+--   total:TENANT   a hash of costs, by day, and by month for a released process
+--   shares:DAY:TENANT  a hash of all the sums, by [model, endpoint, key, user, tags]
+--   room:DAY       a hash of how many shares have a user or tags, by tenant
 --   credit:TENANT  a hash of [day, usd, at, forfeit], by member
 --   holders        the set of tenants that have a hash of credit
 --   report:MEMBER  the number of its last report
@@ -47,23 +49,37 @@ local function add(row)
   end
 end
 
+local function add_share(day, tenant, field, pooled, sums)
+  local key, room = PREFIX .. 'shares:' .. day .. ':' .. tenant, PREFIX .. 'room:' .. day
+  if field ~= pooled and redis.call('HEXISTS', key, field) == 0 then
+    if tonumber(redis.call('HGET', room, tenant) or 0) < terms.most_shares then
+      redis.call('HINCRBY', room, tenant, 1)
+    else
+      field = pooled
+    end
+  end
+  local kept = string.gmatch(redis.call('HGET', key, field) or '', '%S+')
+  for i, figure in ipairs(sums) do sums[i] = exact(figure + tonumber(kept() or 0)) end
+  redis.call('HSET', key, field, table.concat(sums, ' '))
+end
+
 local function answer(request, store, corrections)
-  local tenant, period, ask = request.tenant, request.period, request.ask
-  local restored = sum_of(request.first_day, tenant, terms.restored, 'cost')
+  local tenant, days, ask = request.tenant, request.period.days, request.ask
+  local restored = sum_of(days[1], tenant, terms.restored, 'cost')
   if ask.restored > restored then
-    add({
-      day = request.first_day, tenant = tenant, model = terms.restored,
-      cost = ask.restored - restored,
-    })
+    add({day = days[1], tenant = tenant, model = terms.restored, cost = ask.restored - restored})
     restored = ask.restored
   end
-  local booked = tonumber(redis.call('HGET', PREFIX .. 'total:' .. tenant, period) or 0)
+  local booked, in_period = 0, {}
+  for i, cost in ipairs(redis.call('HMGET', PREFIX .. 'total:' .. tenant, unpack(days))) do
+    booked, in_period[days[i]] = booked + tonumber(cost or 0), true
+  end
   local forfeited, held, members = 0, 0, 0
   each_credit(tenant, function(member, day, usd, is_live)
     if member == given.member then return end
     if is_live then
       held, members = held + usd, members + 1
-    elseif day:sub(1, #period) == period then
+    elseif in_period[day] then
       forfeited = forfeited + usd
     end
   end)
@@ -88,12 +104,13 @@ end
 
 if ARGV[1] == 'exchange' then
   local key, standings = PREFIX .. 'report:' .. given.member, {}
-  if #given.rows > 0 and given.number > tonumber(redis.call('GET', key) or 0) then
+  if #given.totals + #given.shares > 0 and given.number > tonumber(redis.call('GET', key) or 0) then
     redis.call('SET', key, given.number, 'EX', terms.remembered)
-    for _, row in ipairs(given.rows) do
+    for _, row in ipairs(given.totals) do
       add(row)
       if row.cost < 0 then redis.call('HINCRBY', PREFIX .. 'store', 'refunds', 1) end
     end
+    for _, share in ipairs(given.shares) do add_share(unpack(share)) end
   end
   redis.call('HSETNX', PREFIX .. 'store', 'name', given.member .. ':' .. exact(now))
   local store, corrections = unpack(redis.call('HMGET', PREFIX .. 'store', 'name', 'corrections'))
@@ -117,13 +134,39 @@ if ARGV[1] == 'correct' then
   return redis.call('HINCRBY', PREFIX .. 'store', 'corrections', 1)
 end
 
-local days, lost = {}, {}
-for _, day in ipairs(redis.call('SMEMBERS', PREFIX .. 'days')) do
-  if day >= given then days[#days + 1] = {day, redis.call('HGETALL', PREFIX .. 'day:' .. day)} end
+if ARGV[1] == 'totals' then
+  local all = redis.call('HGETALL', PREFIX .. 'day:' .. given.day)
+  if given.tenant == cjson.null then return all end
+  local theirs, start = {}, '[' .. cjson.encode(given.tenant) .. ','
+  for i = 1, #all, 2 do
+    if all[i]:sub(1, #start) == start then
+      theirs[#theirs + 1] = all[i]
+      theirs[#theirs + 1] = all[i + 1]
+    end
+  end
+  return theirs
 end
+
+if ARGV[1] == 'shares' then
+  local pages, count = {}, 0
+  for i, asked in ipairs(given.tenants) do
+    local tenant, totals = asked[1], {}
+    for j, model in ipairs(asked[2]) do
+      local fields = {}
+      for k, name in ipairs(terms.sums) do fields[k] = cjson.encode({tenant, model, name}) end
+      totals[j] = redis.call('HMGET', PREFIX .. 'day:' .. given.day, unpack(fields))
+    end
+    local shares = redis.call('HGETALL', PREFIX .. 'shares:' .. given.day .. ':' .. tenant)
+    pages[i], count = {totals, shares}, count + #shares / 2
+    if count >= terms.page then break end
+  end
+  return pages
+end
+
+local forfeits = {}
 for _, tenant in ipairs(redis.call('SMEMBERS', PREFIX .. 'holders')) do
   each_credit(tenant, function(_, day, usd, is_live)
-    if day >= given and usd > 0 and not is_live then lost[#lost + 1] = {day, tenant, exact(usd)} end
+    if usd > 0 and not is_live then forfeits[#forfeits + 1] = {day, tenant, exact(usd)} end
   end)
 end
-return {days, lost}
+return {redis.call('SMEMBERS', PREFIX .. 'days'), forfeits}

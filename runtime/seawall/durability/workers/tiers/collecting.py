@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from seawall_machines.failures.errors import AgentError
+from seawall_machines.failures.errors import AgentError, Attempt
 from seawall_machines.jobs import job as life
 from seawall_machines.jobs.job import Job, JobState, Move
 from seawall_machines.jobs.submission import MOST_FAILURES
@@ -11,6 +11,7 @@ from seawall_machines.records import Usage
 
 from ....core.calls.batched import Batched
 from ....core.calls.options import CallKeywords, only_options
+from ....core.calls.scope import current_scope
 from ....providers.apis import embeddings
 from ....providers.apis.conversation import ChatRequest, Reply
 from ....providers.apis.embeddings.vectors import Embeddings
@@ -29,7 +30,8 @@ class Collection:
         self, own: Job, endpoint: Batched, store: JobStore, rows: Rows, calls: Calls, plan: Planner
     ) -> None:
         assert own.submission
-        self.usage, self.billed = Usage(), 0  # of every row, whatever has become of its job
+        self.usage = Usage()  # of every row, whatever has become of its job
+        self.billed: list[Attempt] = []  # each of those rows, for chargeback
         self._own, self._batch, self._endpoint = own, own.submission, endpoint
         self._store, self._rows, self._calls, self._planner = store, rows, calls, plan
         self._unanswered: dict[str, str] = {}  # the jobs' ids, by `custom_id`
@@ -75,7 +77,7 @@ class Collection:
         for id in page:
             request, asked[id] = self._calls.request_of(jobs[id]) if id in jobs else self._unknown()
             answers[id] = self._endpoint.read(request, dialect, page[id].body)
-            self.usage, self.billed = self.usage + answers[id][1], self.billed + 1
+            self._bill(asked[id], answers[id][1])
 
         moved = await self._rows.move(
             [*jobs.values()], lambda job: self._answered(job, *answers[job.id])
@@ -86,6 +88,14 @@ class Collection:
             if id in moved or is_unwanted or self._batch.has_let_go:  # or else it has been told
                 options = asked[id] | {"tenant": self._own.request.tenant}
                 await self._endpoint.announce(dialect, options, usage, seconds)
+
+    def _bill(self, options: CallKeywords, usage: Usage) -> None:
+        scope, own = current_scope.get(), self._own.request
+        tags = {**(scope.tags if scope else {}), **(options["tags"] or {})}
+        endpoint, model = self._endpoint.name, own.model or ""
+        row = Attempt(endpoint, model, "success", "", tags, usage=usage, tenant=own.tenant)
+        self.billed.append(row)
+        self.usage += usage
 
     def _unknown(self) -> tuple[ChatRequest, CallKeywords]:
         """For a job that has been pruned, whose answer is billed all the same."""

@@ -1,6 +1,6 @@
 """One run of a batch's own job: it takes the batch as far as it can go now, and then waits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from itertools import compress
 from math import inf
@@ -8,13 +8,14 @@ from math import inf
 import anyio
 from msgspec.structs import replace
 
-from seawall_machines.failures.errors import AgentError, StoreError
+from seawall_machines.failures.errors import AgentError, Attempt, StoreError
 from seawall_machines.jobs import job as life
 from seawall_machines.jobs.job import Job, JobResult, Move, Wait
 from seawall_machines.jobs.submission import LANDING, LONGEST_POLL, LOST_AFTER, Phase, Submission
 from seawall_machines.jobs.tiers import Timing
 from seawall_machines.records import Usage
 
+from ....core.actors.endpoint import EndpointActor
 from ....core.calls.batched import Batched
 from ....core.calls.pinning import was_turned_away
 from ....core.calls.runtime import Runtime
@@ -51,8 +52,12 @@ class Tracker:
         self._tenant = held.job.request.tenant
         self._rows = Rows(store, self._name, report)
         batch, known = self._batch, planner.offers(self._model)
-        found = [each for each in known if account_of(each[1].config) == batch.account]
-        found += [each for each in known if each[0].state.name == batch.endpoint]
+
+        def likeness(each: tuple[EndpointActor, Offers]) -> tuple[bool, bool]:
+            """Its account has the batch, and replicas on one account may differ in price."""
+            return account_of(each[1].config) == batch.account, each[0].state.name == batch.endpoint
+
+        found = sorted((each for each in known if any(likeness(each))), key=likeness, reverse=True)
         self._endpoint = Batched(runtime, found[0][0]) if found else None
         self._offers: Offers | None = found[0][1] if found else None
 
@@ -247,7 +252,8 @@ class Tracker:
         except AgentError as error:
             usage = self._lost(error, collection.usage)
         await collection.give_back(remote.limit is not None or bool(self._batch.recalled_at))
-        await self._settle(usage, max(collection.billed, remote.answered), has_rows=False)
+        billed = max(len(collection.billed), remote.answered)
+        await self._settle(usage, billed, collection.billed, has_rows=False)
 
     def _lost(self, error: AgentError, known: Usage) -> Usage:
         """Raises, unless the results are gone. Then a budget keeps the most that they cost."""
@@ -264,6 +270,7 @@ class Tracker:
         self,
         usage: Usage = Usage(),  # noqa: B008
         billed: int = 0,
+        known: Sequence[Attempt] = (),
         has_rows: bool = True,
     ) -> None:
         if has_rows:
@@ -274,7 +281,9 @@ class Tracker:
         except BaseException:
             self._batch = batch
             raise
-        settle_deposit(self._runtime, self._tenant, self._model, batch.deposit, usage, billed)
+        settle_deposit(
+            self._runtime, self._tenant, self._model, batch.deposit, usage, billed, known
+        )
         await flush_books(self._runtime)
         self._planner.left(self._name, billed > 0)
         if self._offers:
