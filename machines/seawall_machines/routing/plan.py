@@ -446,8 +446,10 @@ class Plan:
             for endpoint, outlook in self._outlooks(model, now).items()
         }
         own = self._outlooks(self.model, now)
-        soonest = min(own, key=lambda each: (own[each].is_disabled, own[each].blocked))
         error = self.progress.get(self.model, _FRESH).error
+        # With no failure, any that are ruled out are those that `keep_to` left out.
+        kept = [each for each in own if error or self._not_before.get(each.name) != inf]
+        soonest = min(kept or own, key=lambda each: (own[each].is_disabled, own[each].blocked))
         if error is None:
             return refusal(soonest.name, own[soonest])
         return error.replace(wait_hint=error.wait_hint or own[soonest].blocked or None)

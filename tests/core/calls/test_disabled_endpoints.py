@@ -106,7 +106,16 @@ async def test_it_still_says_which_vectors_are_its_models(virtual_time):
     providers = {"a": Provider(), "b": Provider()}
     endpoints = {"a": OFF, "b": {"model": "a", "upstream_model": "another"}}
     async with running(providers, endpoints=endpoints) as runtime:
-        assert type(await outcome(runtime.embed(["Hi"]))) is OverloadedError
+        assert "'a', as it is disabled" in (await outcome(runtime.embed(["Hi"]))).message
+    assert not providers["b"].requests
+
+
+async def test_a_call_on_state_at_its_account_goes_nowhere_else(virtual_time):
+    providers, api = {"a": Provider(), "b": Provider()}, {"dialect": "responses", "model": "a"}
+    request = seawall.ChatRequest({"input": "Hi", "previous_response_id": "resp_1"}, "responses")
+    async with running(providers, endpoints={"a": api | OFF, "b": api}) as runtime:
+        error = await outcome(runtime.generate(request))
+    assert error.retryable and "'a', as it is disabled" in error.message
     assert not providers["b"].requests
 
 
