@@ -17,7 +17,7 @@ from seawall_machines.outcome import Ending
 from seawall_machines.prompts.index import PrefixIndex
 from seawall_machines.records import Usage
 from seawall_machines.routing.plan import Plan
-from seawall_machines.routing.progress import LEASE, WAITING, LeaseState
+from seawall_machines.routing.progress import LEASE, WAITING
 from seawall_machines.routing.routes import Replica, Routes, Sessions
 from seawall_machines.tuning import Tuning
 
@@ -264,13 +264,11 @@ class Supervisor:
             target.offer(lease)
 
     def _revoke(self) -> None:
-        """Show each call its tenant's new rights, and end those unsent that have lost theirs."""
+        """Let a gateway end the calls that have lost their rights, and update the rest's."""
         for callback in self.after_reload:
             callback()
-        for lease in list(self._leases):
-            self.directory_of(plan := lease.plan)
-            if lease.state in (WAITING, LeaseState.GRANTED) and (error := plan.revoked):
-                self.interrupt(lease, Ending.ABANDONED, error)
+        for lease in self._leases:
+            self.directory_of(lease.plan)
 
     def _route_again(self) -> None:
         for lease in list(self._leases):
