@@ -19,6 +19,7 @@ KEEPS_TURN = 0.5
 WINDOW = 61  # whole seconds, so that any minute is covered
 HEARTBEAT = 1.0  # how old a member's entry may be when it has nothing new to say
 _TURN_HEARTBEAT = 0.1
+_SEATS_LAST = 6 * ALIVE  # and are written again when half of that is left
 _HEAD_START = 20  # points of priority for each second
 _LEAST_WAIT = 0.5
 
@@ -31,15 +32,22 @@ class Seat(Struct, frozen=True, array_like=True, omit_defaults=True):
     left: float | None = None  # when it was last reported, if it no longer is
 
 
-class Member(Struct, frozen=True, tag=True):
-    """All of a member's seats are in one entry, so that being alive is one write."""
+class Heartbeat(Struct, frozen=True, tag=True):
+    """One for each member, so that being alive is one small write however many seats it has."""
 
     at: float
-    seats: dict[str, Seat]
 
     @property
     def expires(self) -> float:
         return self.at + 2 * ALIVE
+
+
+class Seats(Struct, frozen=True, tag=True):
+    """A member's seats whose keys end alike. One entry would be slow to write, and many to read."""
+
+    expires: float
+    member: str  # the name of its heartbeat
+    seats: dict[str, Seat]
 
 
 class Notice(Struct, frozen=True, tag=True):
@@ -56,7 +64,7 @@ class Usage(Struct, frozen=True, tag=True):
     units: list[dict[int, float]]
 
 
-Entry = Member | Notice | Usage
+Entry = Heartbeat | Seats | Notice | Usage
 USAGE = "usage:"  # begins the names of the entries that are large, and seldom needed
 
 
@@ -80,12 +88,20 @@ def exchange(
     return answers, ledger.changed
 
 
+class _Member(Struct):
+    at: float
+    seats: dict[str, Seat] = {}
+
+
 class _Ledger:
     def __init__(self, entries: Mapping[str, Entry], me: str, now: float) -> None:
         self.changed: dict[str, Entry] = {}
         self._entries, self._me, self._now, self._second = entries, me, now, floor(now)
-        members = {name: each for name, each in entries.items() if isinstance(each, Member)}
-        self._before = members.pop(me, Member(-inf, {}))
+        members = {name: _Member(it.at) for name, it in entries.items() if type(it) is Heartbeat}
+        for entry in entries.values():
+            if type(entry) is Seats and entry.member in members:
+                members[entry.member].seats |= entry.seats
+        self._before = members.pop(me, _Member(-inf))
         self._others = list(members.values())
         self._seats: dict[str, Seat] = {}
         self._granted: dict[str, int] = {}
@@ -104,8 +120,20 @@ class _Ledger:
         for key in before.seats.keys() - seats.keys():
             for at, seat in self._seated([before], key):
                 seats[key] = replace(seat, left=at)
-        if seats != before.seats or (seats and abs(self._now - before.at) >= heartbeat):
-            self.changed[self._me] = Member(self._now, seats)
+        if seats == before.seats and (not seats or abs(self._now - before.at) < heartbeat):
+            return
+        self.changed[self._me] = Heartbeat(self._now)
+        wanted: dict[str, dict[str, Seat]] = {
+            name: {}
+            for name, entry in self._entries.items()
+            if type(entry) is Seats and entry.member == self._me and entry.seats
+        }
+        for key, seat in seats.items():
+            wanted.setdefault(f"{self._me}:{key[-1]}", {})[key] = seat
+        for name, some in wanted.items():
+            old, soon = self._get(name), self._now + _SEATS_LAST / 2
+            if type(old) is not Seats or old.seats != some or old.expires < soon:
+                self.changed[name] = Seats(self._now + _SEATS_LAST, self._me, some)
 
     def _get(self, name: str) -> Entry | None:
         entry = self.changed.get(name) or self._entries.get(name)
@@ -121,7 +149,7 @@ class _Ledger:
             return told if told.wait else None
         return known
 
-    def _seated(self, members: Iterable[Member], key: str) -> list[tuple[float, Seat]]:
+    def _seated(self, members: Iterable[_Member], key: str) -> list[tuple[float, Seat]]:
         """The live seats in that party, and when each was last heard of."""
         return [
             (at, seat)

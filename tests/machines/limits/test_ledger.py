@@ -20,7 +20,8 @@ class Store:
 
     def run(self, member, at, report):
         [answer], changed = exchange(self.entries, member, [report], START + at)
-        self.entries |= changed
+        entries = (self.entries | changed).items()
+        self.entries = {name: it for name, it in entries if it.expires > START + at}
         self.writes += len(changed)
         return answer
 
@@ -31,10 +32,10 @@ class Store:
 def test_an_idle_member_keeps_its_slots_with_a_write_a_second():
     store = Store(max_concurrency=2)
     store.permits("a", 0, open=2)
-    for eighth in range(1, 241):
+    for eighth in range(1, 801):
         store.permits("a", eighth / 8, open=2, is_member=True)
-    assert store.writes == 31
-    assert [store.permits("b", at, count=1) for at in (30, 40, 40.5)] == [0, 0, 1]
+    assert 100 < store.writes < 110
+    assert [store.permits("b", at, count=1) for at in (100, 110, 110.5)] == [0, 0, 1]
 
 
 def test_a_member_that_goes_on_asking_keeps_its_turn_and_one_that_stops_loses_it():

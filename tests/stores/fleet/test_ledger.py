@@ -128,9 +128,8 @@ async def test_an_idle_member_writes_one_unlogged_row_now_and_then(postgres_url)
         start = anyio.current_time()
         for _ in range(30):
             await limits.run("me", reports)
-            [version] = sql(postgres_url, "SELECT xmin FROM seawall.fleet")
-            versions.add(version)
-        assert len(versions) <= 2 + anyio.current_time() - start
+            versions.update(rows := sql(postgres_url, "SELECT name, xmin FROM seawall.fleet"))
+        assert len(versions) - len(rows) <= 1 + anyio.current_time() - start
     kind = sql(postgres_url, "SELECT relpersistence FROM pg_class WHERE relname = 'fleet'")
     assert kind == [("u",)]
 
@@ -144,7 +143,7 @@ async def test_old_rows_are_swept_and_a_damaged_one_is_as_good_as_lost(postgres_
         sql(postgres_url, "UPDATE seawall.fleet SET entry = '?', expires = 1e12 WHERE name ~ ':k'")
         assert (await limits.run("me", [report]))[0].grant.permits == 1
     names = sql(postgres_url, "SELECT name FROM seawall.fleet WHERE entry != '?' ORDER BY name")
-    assert names == [("member:me",), ("usage:k",)]
+    assert names == [("member:me",), ("member:me:k",), ("usage:k",)]
 
 
 @pytest.mark.slow

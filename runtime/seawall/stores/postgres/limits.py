@@ -15,11 +15,11 @@ from ..sql.store import SqlStore
 from ..store import SharedLimits
 
 # Unlogged, so nothing is flushed or replicated. A crash empties it, and a roll-call follows.
-# With one index and rows kept in line, an update reuses its page and leaves little to vacuum.
+# With one index and room to spare, an update reuses its page and leaves little to vacuum.
 _TABLE = """
     CREATE UNLOGGED TABLE IF NOT EXISTS seawall.fleet (
         name TEXT COLLATE "C" PRIMARY KEY, entry TEXT NOT NULL, expires DOUBLE PRECISION NOT NULL
-    ) WITH (fillfactor = 30, toast_tuple_target = 8160)
+    ) WITH (fillfactor = 30)
 """
 # A member that freezes while it holds the lock is cut off, before the others go on alone.
 _LOCK = """
