@@ -1,11 +1,12 @@
 """Agent jobs over three workers that are killed at random, on each store.
 
     python benchmarks/chaos.py               # 10,000 jobs
-    python benchmarks/chaos.py --jobs 500
+    python benchmarks/chaos.py --jobs 500 --store postgres
 
-Redis, with its append-only file on, is also killed and restarted half-way. A job has three steps: a
-model turn, a tool call and a second turn. The provider answers every turn differently, and both it
-and the tool log which process asked. The run fails unless:
+Redis, with its append-only file on, is also killed and restarted half-way. So is Postgres, with
+fsync on and SIGKILL for each of its processes, at each quarter. A job has three steps: a model
+turn, a tool call and a second turn. The provider answers every turn differently, and both it and
+the tool log which process asked. The run fails unless:
 
 - every job succeeded, with the answer that the provider gave last, and no stored result changed;
 - a step ran again only if the worker that ran it before was killed, and had gone no further with
@@ -34,6 +35,7 @@ import seawall
 from seawall.durability.workers import JobRequest, StoreError
 
 LOG = "steps.log"
+RESTARTS = {"SQLite": 0, "Redis": 1, "Postgres": 3}
 
 
 def log(folder: Path, job: str, step: int, pid: int | str) -> None:
@@ -77,7 +79,9 @@ async def answer_waits(queue: seawall.JobQueue, rng: Random) -> None:
             await queue.send(job.id, word, id=word)
 
 
-async def run(folder: Path, redis: Any, jobs: int, rng: Random, has_flows: bool) -> bool:
+async def run(
+    folder: Path, kind: str, server: Any, jobs: int, rng: Random, has_flows: bool
+) -> bool:
     from seawall.lab import Answer, Provider, serve
 
     serials, last_answers = count(), {}
@@ -102,7 +106,7 @@ async def run(folder: Path, redis: Any, jobs: int, rng: Random, has_flows: bool)
         stack.callback(worker.kill)
         return worker
 
-    store = redis.url if redis else str(folder / "jobs.db")
+    store = server.url if server else str(folder / "jobs.db")
     agent, parents, jobs = "flow" if has_flows else "noter", jobs, jobs * (1 + has_flows)
     killed: set[str] = set()
     results: dict[str, str] = {}
@@ -135,10 +139,12 @@ async def run(folder: Path, redis: Any, jobs: int, rng: Random, has_flows: bool)
                     victim.kill()
                     killed.add(str(victim.pid))
                     workers.append(start())
-                if redis and not restarts and done > jobs / 2:
-                    redis.kill()
+                if restarts < RESTARTS[kind] and done > jobs * (restarts + 1) / (
+                    RESTARTS[kind] + 1
+                ):
+                    server.crash() if kind == "Postgres" else server.kill()
                     await anyio.sleep(5)  # longer than a lease
-                    await anyio.to_thread.run_sync(redis.start)
+                    await anyio.to_thread.run_sync(server.start)
                     restarts += 1
             for job in await queue.jobs("succeeded", limit=jobs):
                 changed += results.setdefault(job.id, job.result.text) != job.result.text
@@ -153,14 +159,7 @@ async def run(folder: Path, redis: Any, jobs: int, rng: Random, has_flows: bool)
     for job, text in results.items():  # a child's id begins with its parent's
         ending = " one two" if has_flows and "/" not in job else ""
         wrong += text != last_answers[job.partition("/")[0]] + ending
-    cells = (
-        "Redis" if redis else "SQLite",
-        jobs,
-        len(killed),
-        restarts,
-        jobs - len(results),
-        wrong,
-    )
+    cells = (kind, jobs, len(killed), restarts, jobs - len(results), wrong)
     cells += (sum(map(len, runs.values())), len(repeats), needless)
     print("|", " | ".join(map(str, cells)), "|", flush=True)
     return len(results) == jobs and not wrong and not needless
@@ -169,10 +168,12 @@ async def run(folder: Path, redis: Any, jobs: int, rng: Random, has_flows: bool)
 def main() -> None:
     sys.path.insert(0, str(Path(__file__).parents[1]))
     from tests.durability.workers.redis_process import RedisServer
+    from tests.postgres_process import PostgresServer
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--jobs", type=int, default=10_000)
     parser.add_argument("--workflows", action="store_true")
+    parser.add_argument("--store", choices=[kind.lower() for kind in RESTARTS])
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     rng, passed = Random(given.seed), []
@@ -180,10 +181,15 @@ def main() -> None:
         "| Store | Jobs | Workers killed | Store restarts | Lost | Wrong or changed results "
         "| Steps run | Repeated | Repeated, not in flight |\n" + "|---" * 9 + "|"
     )
-    for has_redis in False, True:
+    for kind in (kind for kind in RESTARTS if given.store in (None, kind.lower())):
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-            redis = stack.enter_context(RedisServer(folder)) if has_redis else None
-            passed.append(anyio.run(run, Path(folder), redis, given.jobs, rng, given.workflows))
+            server = None
+            if kind != "SQLite":
+                server = RedisServer(folder) if kind == "Redis" else PostgresServer("fsync=on")
+                stack.enter_context(server)
+            passed.append(
+                anyio.run(run, Path(folder), kind, server, given.jobs, rng, given.workflows)
+            )
             if not passed[-1]:
                 print((Path(folder) / "workers.log").read_text()[-4000:], file=sys.stderr)
     sys.exit(not all(passed))

@@ -4,12 +4,16 @@ import os
 
 import pytest
 
-from tests.postgres_process import INITDB, PostgresServer
+from tests.postgres_process import INITDB, PGBOUNCER, PostgresServer, pgbouncer
+
+
+def _require(program, name):
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
 
 def _server():
-    if INITDB is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Postgres is not installed")
+    _require(INITDB, "Postgres")
     return PostgresServer("fsync=off")
 
 
@@ -32,3 +36,11 @@ def postgres_server(tmp_path):
     """A server of the test's own, which it may kill."""
     with _server() as server:
         yield server
+
+
+@pytest.fixture
+def pgbouncer_url(postgres_url):
+    """That empty database, through PgBouncer in transaction mode."""
+    _require(PGBOUNCER, "PgBouncer")
+    with pgbouncer(postgres_url) as url:
+        yield url

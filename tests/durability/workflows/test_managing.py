@@ -36,7 +36,7 @@ async def test_steps_are_kept_whole_until_the_job_is_pruned(store, tmp_path):
         await b.queue.send("j", {"$": 1})
         await b.text()
         steps = await b.queue.steps("j")
-        if not store.startswith("redis"):
+        if "://" not in store:
             shown = json.loads(
                 await anyio.to_thread.run_sync(command, tmp_path, "show", "j", "--json")
             )

@@ -81,6 +81,7 @@ class PostgresJobs(SqlJobs):
                 database.waits_for_server = False
                 if not (session := await database.run(_listen)):
                     return
+                on_work()  # for whatever came while nobody listened
                 while True:
                     await anyio.wait_readable(session.socket)
                     if session.take_notifications():
@@ -152,7 +153,9 @@ def _listen(db: Session) -> PostgresSession | None:
     session = cast(PostgresSession, db)
     if session.is_pooled:
         return None
-    session.execute(f"LISTEN {CHANNEL}")
+    with session.atomic():
+        session.defer("SET application_name = 'seawall listener'")
+        session.defer(f"LISTEN {CHANNEL}")
     return session
 
 
