@@ -29,9 +29,7 @@ PREFIX = "sk-seawall-"
 LONGEST_NAME = 64
 LATEST = 253_370_764_800.0  # the start of the year 9999
 _POLL = 0.2
-_SLOW = (
-    3.0  # a look that takes longer counts as failed, though it goes on until the store's timeout
-)
+_SLOW = 3.0  # a look that takes longer counts as failed, though it goes on
 _NO_DIGEST = "0" * 64
 
 
