@@ -78,6 +78,8 @@ class CurrentAccess:
         if old.tenants and not new.tenants:
             logger.warning("no tenant has a key now, so the gateway refuses every call")
         for key in () if old.keys is None else new.keys or ():
+            if key.is_damaged:  # the follower has reported it
+                continue
             was, state = old.states.get(key.digest), new.states[key.digest]
             if was is None:
                 self._log.event("key_created", tenant=key.tenant, key=key.name)

@@ -15,7 +15,7 @@ from msgspec import Struct
 from seawall_machines.failures.errors import AgentError, ClosedError, StoreError, ValidationError
 
 from ..core.calls.origin import current_origin, end_user, new_request_id
-from ..core.calls.runtime import Runtime, accounts_of, bookkeeper_of, check_runtime
+from ..core.calls.runtime import Runtime, accounts_of, check_runtime
 from ..core.config.loading import ConfigSource, load_config
 from ..core.telemetry.propagation import join_trace, leave_trace
 from ..loop import running_loop
@@ -326,7 +326,7 @@ class Handler:
             return pages.json_page(pages.model(name))
         if is_read and path == "/balance":
             tenant = caller.options(headers)["tenant"]
-            balance = await bookkeeper_of(self._runtime).balance(tenant) if tenant else None
+            balance = await self._runtime.balance(tenant) if tenant else None
             return pages.balance_page(tenant, balance)
         if path in self._routes:
             raise Refusal(405, "this path takes only POST")

@@ -63,6 +63,7 @@ class BlockingRuntime(Blocking[Runtime]):
     generate = forwarded(Runtime.generate)
     reload = forwarded(Runtime.reload)
     spending = forwarded(Runtime.spending)
+    balance = forwarded(Runtime.balance)
 
     @takes(chat_signature)
     def stream(self, prompt: Prompt | ChatRequest, **keywords: Any) -> "BlockingStream":

@@ -1,8 +1,9 @@
 """The runtime as its host sees it."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from datetime import date
 from functools import partial
 from inspect import iscoroutinefunction
 from random import Random
@@ -17,6 +18,7 @@ from msgspec.structs import replace
 from seawall_machines.config import Config, EndpointConfig, OnBreak, Policy
 from seawall_machines.failures.errors import ClosedError, ValidationError
 from seawall_machines.fallback import ClosedList
+from seawall_machines.money.balance import Balance
 from seawall_machines.records import Usage
 from seawall_machines.routing.plan import Plan
 from seawall_machines.ticket import Demand
@@ -242,10 +244,26 @@ class Runtime:
         states = (actor.state for actor in self._supervisor.tenants.actors.values())
         return {each.name: TenantStatistics(each.in_flight, each.waiting) for each in states}
 
-    async def spending(self, since: str = "") -> list[Spending]:
-        """What the store has, from every process, for the days from one such as "2027-01-31"."""
+    async def spending(
+        self,
+        since: str | date = "",
+        *,
+        until: str | date | None = None,
+        by: str | Iterable[str] | None = None,
+        tenant: str | None = None,
+    ) -> list[Spending]:
+        """What the store has, from every process. Both ends count, and each is a day or a month.
+
+        `by` has any of day, tenant, model, endpoint, key, user, tag and tag:NAME. By default it has
+        the first three.
+        """
         self._check_open()
-        return await self._bookkeeper.read(since)
+        return await self._bookkeeper.read(since, until=until, by=by, tenant=tenant)
+
+    async def balance(self, tenant: str) -> Balance | None:
+        """What a tenant has left, or None if it has no budget. Raises while the store is away."""
+        self._check_open()
+        return await self._bookkeeper.balance(tenant)
 
     async def reload(self, config: ConfigSource) -> None:
         """Switch to a new config with no call lost. A bad one raises, and changes nothing."""
@@ -456,8 +474,8 @@ def open_runtime(
 
     With no config, a model such as "openai/NAME" works from its provider's usual variables.
     A `transport` replaces the network, and stays its owner's to close. Spending is kept in
-    `store`, a SQLite file or a Redis URL. Redis also shares pauses, open circuits and declared
-    limits with a fleet. Each call's time and size are added to `trace`, a CSV file that a
+    `store`, a SQLite file or a Redis or Postgres URL. A URL also shares pauses, open circuits and
+    declared limits with a fleet. Each call's time and size are added to `trace`, a CSV file that a
     scenario can replay. `seed` fixes the jitter.
     `token_sources` gives endpoints, by name, a function that returns a bearer token.
     `tuning` is for Seawall's own benchmarks, which switch mechanisms off with it.
