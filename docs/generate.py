@@ -46,7 +46,8 @@ PAGES = {
         Join
         Rows Row RowError
         Embeddings Vector Usage Attempt Endpoint TokenSource Hooks Recovery FailureEvent
-        DecisionEvent Event CallEnded StateChanged EndpointStatistics TenantStatistics Spending""",
+        DecisionEvent Event CallEnded StateChanged EndpointStatistics TenantStatistics Spending
+        Balance""",
     ),
     "config": (
         "The config",

@@ -111,12 +111,13 @@ from .providers.apis.embeddings.vectors import Embeddings as Embeddings, Vector 
 from .providers.apis.images import Image as Image
 from .providers.auth.credentials import Endpoint as Endpoint
 from .providers.auth.tokens import TokenSource as TokenSource
-from .stores.spending import Spending as Spending
+from .stores.chargeback import Spending as Spending
 from .vocabulary import (
     AgentError as AgentError,
     Attempt as Attempt,
     AuthenticationError as AuthenticationError,
     AuthorizationError as AuthorizationError,
+    Balance as Balance,
     Budget as Budget,
     BudgetError as BudgetError,
     CircuitOpenError as CircuitOpenError,

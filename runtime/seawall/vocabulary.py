@@ -7,4 +7,5 @@ from seawall_machines.failures.classify import *
 from seawall_machines.failures.errors import *
 from seawall_machines.failures.foreign import *
 from seawall_machines.fallback import *
+from seawall_machines.money.balance import *
 from seawall_machines.records import *
