@@ -180,7 +180,7 @@ class Story:
     async def outage(self):
         self.store.is_away = True
         if self.history.overdraft:
-            self.clients.start_soon(self.traffic)
+            self.clients.start_soon(self.traffic, PAYERS)
         await anyio.sleep(self.rng.choice((1, 5, 30)))
         self.store.is_away = False
 
@@ -202,10 +202,10 @@ class Story:
 
     # Clients.
 
-    async def traffic(self):
+    async def traffic(self, tenants=(*PAYERS, *PAYERS, "poisoner")):
         rng = self.rng
         for _ in range(rng.randint(2, 4)):
-            tenant = rng.choice((*PAYERS, *PAYERS, "poisoner"))
+            tenant = rng.choice(tenants)
             kind, leaves = rng.choice(("text", "text", "file", "tool")), rng.choice((0, 0.3, 1))
             for _ in range(rng.choice((1, 5, 25))):
                 self.clients.start_soon(self.visit, tenant, kind, rng.random() < leaves)
