@@ -21,7 +21,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from math import log2
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 from zlib import crc32
 
 import msgspec
@@ -158,6 +158,16 @@ class Exchanged(Struct):
     claimed: list[Job]
     ready: list[str]  # the lanes that still have jobs due
     set_aside: list[Job] = []  # found damaged, and now dead
+    stepless: set[str] = set()  # those claimed that are known to have no steps
+
+
+class Committed(NamedTuple):
+    """An exchange as the store gives it."""
+
+    refused: list[str]
+    claimed: list[Row]
+    ready: list[bytes]
+    stepless: Sequence[str] = ()
 
 
 class Intake(Protocol):
@@ -182,8 +192,8 @@ class JobStore(ABC):
 
         Claims stop short where the jobs are large. They give no job that is damaged.
         """
-        refused, rows, lanes = await self._commit(writes, claims)
-        outcome, strays = Exchanged(refused, [], []), list[Job]()
+        refused, rows, lanes, stepless = await self._commit(writes, claims)
+        outcome, strays = Exchanged(refused, [], [], stepless={*stepless}), list[Job]()
         asked = {lane for claim in claims for lane in claim.lanes}
         for job in map(job_from, rows):
             is_sound = not is_damaged(job) and (lane_of(job) in asked or _plain_lane(job) in asked)
@@ -197,8 +207,8 @@ class JobStore(ABC):
                 outcome.set_aside = await self._put_back(strays)
         return outcome
 
-    def jot(self, id: str, token: str, step: str, data: bytes) -> bool:
-        """Store a step now, if that needs no wait, so that it outlives the process. Say if so."""
+    async def jot(self, id: str, token: str, step: str, data: bytes) -> bool:
+        """Store a step unsynced, if that is quick, so that it outlives the process. Say if so."""
         return False
 
     async def watch(self, on_work: Callable[[], None]) -> None:
@@ -299,10 +309,7 @@ class JobStore(ABC):
         """How many jobs each lane has, whether they are due or not."""
 
     @abstractmethod
-    async def _commit(
-        self, writes: Sequence[Write], claims: Sequence[Claim]
-    ) -> tuple[list[str], list[Row], list[bytes]]:
-        """The ids refused, the rows claimed, and the lanes that are ready."""
+    async def _commit(self, writes: Sequence[Write], claims: Sequence[Claim]) -> Committed: ...
 
     @abstractmethod
     async def _claim_from(self, lane: bytes, claim: Claim) -> list[Row]:
@@ -354,6 +361,10 @@ def lane_named(name: str | bytes) -> Lane:
 
 
 _LANES = {len(kind.__struct_fields__): kind for kind in (TenantLane, DeadlineLane)}
+
+
+def has_agent(lane: str) -> bool:
+    return not lane.startswith("[null")
 
 
 def _plain_lane(job: Job) -> str:

@@ -44,10 +44,10 @@ class Connection(MemoryStore):
             self.maybe_die()
         return outcome
 
-    def jot(self, *step):
+    async def jot(self, *step):
         if self.is_dead or self.world.rng.random() < 0.5:  # as with Redis, or a busy file
             return False
-        is_stored = super().jot(*step)
+        is_stored = await super().jot(*step)
         with suppress(seawall.StoreError):
             self.maybe_die()
         return is_stored and not self.is_dead

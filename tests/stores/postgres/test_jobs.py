@@ -134,6 +134,16 @@ async def test_long_names_and_nul_are_kept_or_else_refused_at_once(postgres_url)
             await queue.submit("Hi", model=wide(1000))
 
 
+async def test_only_the_holder_can_jot_a_step_and_never_over_another(url):
+    async with open_queue(url) as queue:
+        await queue.submit("Hi", id="j", agent="flow")
+        [job] = await claim_flow(queue)
+        assert not await queue.store.jot("j", "stale", "one", b"0")
+        assert await queue.store.jot("j", job.token, "one", b"1")
+        assert not await queue.store.jot("j", job.token, "one", b"2")
+        assert await queue.store.steps("j") == {"one": b"1"}
+
+
 async def test_a_worker_that_never_polls_hears_of_jobs_and_messages(postgres_url, monkeypatch):
     monkeypatch.setattr(worker, "_POLL", 3600)
     monkeypatch.setattr(worker, "_IDLE_POLL", 3600)

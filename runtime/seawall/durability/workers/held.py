@@ -42,6 +42,7 @@ class Held:
         self.must_yield = False  # stop after the next model turn, when nothing is in flight
         self.ending: Write | None = None
         self.steps: dict[str, bytes] = {}
+        self.may_have_steps = job.request.agent is not None  # in the store, from earlier runs
         self.width = 1  # the most model calls that its workflow has had open at once
         self.seen = 0  # the number of the last message that was read from the store
         self.on_mail: Callable[[list[Message]], None] | None = None  # set while it wants more
@@ -100,9 +101,10 @@ class Held:
     async def begun(self, step: str) -> None:
         """As `stored`. If nothing else is waiting, it need only outlive this process."""
         is_alone = [*self._unsaved] == [step] and not (self._taken or self.is_lost or self.ending)
-        job, store = self.job, self._store
-        if is_alone and store and store.jot(job.id, job.token, step, self._unsaved[step]):
-            del self._unsaved[step]
+        job, store, data = self.job, self._store, self._unsaved.get(step, b"")
+        if is_alone and store and await store.jot(job.id, job.token, step, data):
+            if self._unsaved.get(step) is data:  # a write may have taken it meanwhile
+                del self._unsaved[step]
         else:
             await self.stored(step)
 

@@ -268,7 +268,10 @@ class Worker:
                 held.wrote(write)
                 if held.is_saved:
                     del self._unsaved[held]
-        return [self._hold(job) for job in outcome.claimed]
+        claimed = [self._hold(job) for job in outcome.claimed]
+        for held in claimed:
+            held.may_have_steps &= held.job.id not in outcome.stepless
+        return claimed
 
     def _notify(self, held: Held | None) -> None:
         if held and not held.is_lost:
@@ -387,7 +390,7 @@ class Worker:
         if held.job.is_suspect:
             await self._wait_until_alone(held)
             await held.begin_alone()
-        if held.job.request.agent is not None:
+        if held.may_have_steps:
             try:
                 held.steps = await self._store.steps(held.job.id)
             except StoreError as error:

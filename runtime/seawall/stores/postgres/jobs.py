@@ -5,9 +5,10 @@ and the first commit to see that message locks the job, numbers the message and 
 job's numbers rise in the order in which they become visible.
 """
 
+from base64 import b64encode
 from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, closing, suppress
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import anyio
 import psycopg
@@ -23,6 +24,8 @@ from .database import PostgresDatabase
 from .intake import IDENTITY, HostIntake, check_new, other_database
 from .session import PostgresSession
 from .tables import CHANNEL, DIALECT, NOTIFY, ROWS, SQL, set_up
+
+T = TypeVar("T")
 
 _RELISTEN = 1.0
 _SETTINGS = {
@@ -47,6 +50,10 @@ _STEPS = """
     SELECT convert_to(concat('{', string_agg(step || ':' || to_json(data), ','), '}'), 'UTF8')
     FROM seawall.steps WHERE job = :id
 """
+_JOT = """
+    INSERT INTO seawall.steps SELECT id, :step, :data FROM seawall.jobs
+    WHERE id = :id AND token = :token FOR UPDATE SKIP LOCKED ON CONFLICT DO NOTHING
+"""
 _UNDELIVERED = "SELECT DISTINCT job FROM seawall.messages WHERE number IS NULL LIMIT 1000"
 _FREE = f"SELECT id FROM seawall.jobs WHERE id {_AMONG} FOR UPDATE SKIP LOCKED"
 _DELETE_ORPHANS = f"""
@@ -70,6 +77,21 @@ class PostgresJobs(SqlJobs):
         super().__init__(database)
         self._address = address
         self._identity = ""
+        self._under_way = 0  # operations
+
+    async def jot(self, id: str, token: str, step: str, data: bytes) -> bool:
+        """One round trip, synced with the next commit. In a busy store it had better join that."""
+
+        def store(db: Session) -> bool:
+            values = {"step": self._step_name(step), "data": b64encode(data).decode()}
+            with (session := cast(PostgresSession, db)).atomic():
+                session.defer("SET LOCAL synchronous_commit = off")
+                outcome = session.defer(_JOT, id=id, token=token, **values)
+            return bool(outcome.changed)
+
+        with suppress(StoreError):  # the usual way will say why
+            return not self._under_way and await self._run(store)
+        return False
 
     async def watch(self, on_work: Callable[[], None]) -> None:
         """On a connection of its own. Whatever it misses, a worker finds at its next poll."""
@@ -102,6 +124,13 @@ class PostgresJobs(SqlJobs):
     async def _steps(self, id: str) -> bytes:
         return bytes(await self._run(lambda db: db.execute(_STEPS, id=id)[0][0]))
 
+    async def _run(self, work: Callable[[Session], T]) -> T:
+        self._under_way += 1
+        try:
+            return await super()._run(work)
+        finally:
+            self._under_way -= 1
+
     def _atomic(self, db: Session, is_read: bool) -> AbstractContextManager[object]:
         return db.atomic()
 
@@ -120,8 +149,8 @@ class PostgresJobs(SqlJobs):
                 room -= size
         return keys, room
 
-    def _rows(self, db: Session, key: str, keys: str) -> list[Row]:
-        return db.defer(ROWS, keys=keys)
+    def _rows(self, db: Session, key: str, keys: Sequence[Any]) -> list[Row]:
+        return db.defer(ROWS, keys=to_json(keys))
 
     def _step_name(self, name: str) -> str:
         return to_json(name)  # as text cannot hold a NUL

@@ -8,6 +8,7 @@ from seawall_machines.jobs.job import FORMAT, JobState
 from ..jobs import (
     MAX_BYTES,
     Claim,
+    Committed,
     EventPage,
     JobStore,
     Row,
@@ -65,11 +66,9 @@ class RedisJobs(JobStore):
         found = await self._run("messages", seen)
         return [(id.decode(), number, topic, data) for id, number, topic, data in found]
 
-    async def _commit(
-        self, writes: Sequence[Write], claims: Sequence[Claim]
-    ) -> tuple[list[str], list[Row], list[bytes]]:
+    async def _commit(self, writes: Sequence[Write], claims: Sequence[Claim]) -> Committed:
         refused, claimed, ready = await self._run("exchange", writes, claims, MAX_BYTES)
-        return [id.decode() for id in refused], rows_from(*claimed), ready
+        return Committed([id.decode() for id in refused], rows_from(*claimed), ready)
 
     async def _claim_from(self, lane: bytes, claim: Claim) -> list[Row]:
         return rows_from(*await self._script.run("claim_from", to_json([claim, MAX_BYTES]), lane))

@@ -7,7 +7,7 @@ busy event loop is slow to return it. Any column may hold anything, so each is c
 import os
 import sqlite3
 from base64 import b64encode
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager, closing, nullcontext, suppress
 from functools import lru_cache
 from typing import Any, TypeVar, cast
@@ -97,7 +97,7 @@ class SqliteJobs(SqlJobs):
     def __init__(self, path: str) -> None:
         super().__init__(SqliteDatabase(path, _set_up))
 
-    def jot(self, id: str, token: str, step: str, data: bytes) -> bool:
+    async def jot(self, id: str, token: str, step: str, data: bytes) -> bool:
         """It is synced with the next commit. A trip to the thread would cost ten times as much."""
 
         def store(session: Session) -> bool:
@@ -152,8 +152,8 @@ class SqliteJobs(SqlJobs):
         [(count, size)] = db.execute(_FITTING.format(key=key), **asked)
         return keys[:count], room - size
 
-    def _rows(self, db: Session, key: str, keys: str) -> list[Row]:
-        [(heads, bodies)] = db.execute(_ROWS.format(key=key), keys=keys)
+    def _rows(self, db: Session, key: str, keys: Sequence[Any]) -> list[Row]:
+        [(heads, bodies)] = db.execute(_ROWS.format(key=key), keys=to_json(keys))
         return rows_from(heads, bodies)
 
 

@@ -15,7 +15,19 @@ from msgspec.structs import asdict
 
 from seawall_machines.jobs.job import PENDING, JobState
 
-from ...jobs import MAX_BYTES, Claim, EventPage, JobStore, Row, Send, Sent, Write, to_json
+from ...jobs import (
+    MAX_BYTES,
+    Claim,
+    Committed,
+    EventPage,
+    JobStore,
+    Row,
+    Send,
+    Sent,
+    Write,
+    has_agent,
+    to_json,
+)
 from ..database import Database, Session
 from .statements import TICK, Statements
 
@@ -105,25 +117,25 @@ class SqlJobs(JobStore):
     async def _messages(self, seen: Mapping[str, int]) -> list[tuple[str, int, bytes, bytes]]:
         return await self._run(lambda db: sorted(self._unread(db, seen)))
 
-    async def _commit(
-        self, writes: Sequence[Write], claims: Sequence[Claim]
-    ) -> tuple[list[str], list[Row], list[bytes]]:
-        def commit(
-            db: Session, now: float, tokens: dict[str, str]
-        ) -> tuple[list[str], list[list[Row]], list[Any]]:
+    async def _commit(self, writes: Sequence[Write], claims: Sequence[Claim]) -> Committed:
+        def commit(db: Session, now: float, tokens: dict[str, str]) -> Callable[[], Committed]:
             refused = self._write(db, writes, tokens, now) if writes else []
-            claimed = [*self._claim(db, claims, now)]
-            return refused, claimed, self._select(db, self._sql.ready, {"name": bytes}, now=now)
+            keys = self._claim(db, claims, now)
+            claimed, stepless = self._rows(db, sql.key, keys) if keys else [], []
+            if keys and any(has_agent(lane) for claim in claims for lane in claim.lanes):
+                stepless = self._select(db, sql.stepless, {"id": str}, keys=to_json(keys))
+            ready = self._select(db, sql.ready, {"name": bytes}, now=now)
+            return lambda: Committed(refused, claimed, _firsts(ready), _firsts(stepless))
 
-        is_read = not (writes or claims)
-        refused, claimed, ready = await self._timed(commit, _jobs_in(writes), is_read)
-        return refused, [row for rows in claimed for row in rows], [name for (name,) in ready]
+        sql, is_read = self._sql, not (writes or claims)
+        return (await self._timed(commit, _jobs_in(writes), is_read))()  # the lists are filled now
 
     async def _claim_from(self, lane: bytes, claim: Claim) -> list[Row]:
         def take(db: Session, now: float, _: object) -> list[Row]:
             values = {"lane": lane, "limit": claim.limit, "now": now}
             keys, _ = self._fitting(db, self._sql.key, self._sql.strays, MAX_BYTES, **values)
-            return self._take(db, keys, claim, now)
+            self._take(db, keys, claim, now)
+            return self._rows(db, self._sql.key, keys)
 
         return await self._timed(take)
 
@@ -133,7 +145,7 @@ class SqlJobs(JobStore):
             if len(ids) > 1:
                 listed = to_json([*zip(ids)])
                 fitting, _ = self._fitting(db, "id", self._sql.listed, MAX_BYTES, ids=listed)
-            return self._rows(db, "id", to_json(fitting)), len(fitting)
+            return self._rows(db, "id", fitting), len(fitting)
 
         return await self._run(read)
 
@@ -159,8 +171,8 @@ class SqlJobs(JobStore):
         """The query's keys, up to the first whose body fills the room, and the room left."""
 
     @abstractmethod
-    def _rows(self, db: Session, key: str, keys: str) -> list[Row]:
-        """The rows that exist of a JSON array of keys, in its order."""
+    def _rows(self, db: Session, key: str, keys: Sequence[Any]) -> list[Row]:
+        """The rows that exist of those keys, in their order."""
 
     def _step_name(self, name: str) -> str:
         return name
@@ -303,8 +315,9 @@ class SqlJobs(JobStore):
 
     # Claims.
 
-    def _claim(self, db: Session, claims: Sequence[Claim], now: float) -> Iterator[list[Row]]:
-        room = MAX_BYTES
+    def _claim(self, db: Session, claims: Sequence[Claim], now: float) -> list[Any]:
+        """Gives the keys of the rows."""
+        claimed, room = [], MAX_BYTES
         for claim in claims:
             limit = claim.limit
             for query, lanes in self._searches(claim):
@@ -312,8 +325,10 @@ class SqlJobs(JobStore):
                     break
                 values = {"limit": limit, "now": now, **lanes}
                 keys, room = self._fitting(db, self._sql.key, query, room, **values)
+                self._take(db, keys, claim, now)
+                claimed += keys
                 limit -= len(keys)
-                yield self._take(db, keys, claim, now)
+        return claimed
 
     def _searches(self, claim: Claim) -> list[tuple[str, dict[str, str]]]:
         if not (claim.is_probe and claim.lanes):
@@ -321,12 +336,10 @@ class SqlJobs(JobStore):
         lanes = {f"lane{n}": lane for n, lane in enumerate(claim.lanes)}
         return [(self._sql.draw(len(lanes)), lanes)]
 
-    def _take(self, db: Session, keys: Sequence[Any], claim: Claim, now: float) -> list[Row]:
-        if not keys:
-            return []
-        listed = to_json(keys)
-        db.defer(self._sql.claim, keys=listed, token=claim.token, until=now + claim.lease)
-        return self._rows(db, self._sql.key, listed)
+    def _take(self, db: Session, keys: Sequence[Any], claim: Claim, now: float) -> None:
+        if keys:
+            until = now + claim.lease
+            db.defer(self._sql.claim, keys=to_json(keys), token=claim.token, until=until)
 
 
 def refusal_of(state: str | None, is_repeated: bool) -> Sent | None:
@@ -359,3 +372,7 @@ def _jobs_in(writes: Sequence[Write]) -> set[str]:
 
 def _fired(db: Session, schedule: str) -> int | None:
     return next((fired for (fired,) in db.execute(_FIRED, name=schedule)), None)
+
+
+def _firsts(rows: list[Any]) -> list[Any]:
+    return [row[0] for row in rows]

@@ -115,6 +115,10 @@ class Statements:
             UPDATE seawall.jobs SET state = 'running', token = :token, at = :until, lane = ''
             WHERE {d.key} {d.among.format("keys")}
         """
+        self.stepless = f"""
+            SELECT id FROM seawall.jobs WHERE {d.key} {d.among.format("keys")}
+            AND (SELECT 1 FROM seawall.steps WHERE job = id LIMIT 1) IS NULL
+        """
         # Hops along the index from each lane to the next, however many jobs wait in them.
         first = f"""(
             SELECT lane FROM seawall.jobs {d.using.format("by_lane")}
