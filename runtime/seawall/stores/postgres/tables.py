@@ -59,7 +59,7 @@ DIALECT = Dialect(
     as_bytes="convert_to({}, 'UTF8')",
     indexable=_DIGEST,
     event_is_in="ctid = ANY (ARRAY (SELECT found.ctid {}))",
-    lock="FOR UPDATE",
+    lock="ORDER BY id FOR UPDATE",
     lock_unless_held="FOR UPDATE SKIP LOCKED",
 )
 SQL = Statements(DIALECT)

@@ -81,14 +81,14 @@ class Database(ABC):
     def __init__(self, set_up: SetUp) -> None:
         self._set_up = set_up
         self._session: Session | None = None
-        self._thread = StoreThread()
+        self.thread = StoreThread()
         self._lock = threading.Lock()  # of the session
         self._is_closed = False
 
     async def run(self, work: Callable[[Session], T]) -> T:
         """Raises `StoreError` if the database fails. The work may then have been committed.
 
-        So it may if the caller is cancelled, who does not wait for it.
+        So it may if the caller is cancelled.
         """
         try:
             if self._is_closed:
@@ -109,14 +109,14 @@ class Database(ABC):
 
     def close(self) -> None:
         self._is_closed = True
-        self._thread.stop()
+        self.thread.stop()
         self._close_if_idle()
 
     @abstractmethod
     def _connect(self) -> Session: ...
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await self._thread.run(work)
+        return await self.thread.run(work)
 
     def _locked(self, work: Callable[[Session], T]) -> T:
         self._lock.acquire()

@@ -6,40 +6,52 @@ A trip through anyio's pool takes five passes of the loop, which was a quarter o
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import anyio.lowlevel
 
-from ...loop import Loop, Wakeup, running_loop
+from ...loop import running_loop
 
 T = TypeVar("T")
 
-_Queue = SimpleQueue[tuple[Callable[[], Any], Future[Any], Loop, Wakeup] | None]
+
+class _Task(Generic[T]):
+    result: T
+    error: BaseException | None = None
+    is_wanted = True
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        self.work, self.loop = work, running_loop()
+        self.done = self.loop.new_wakeup()
 
 
 class StoreThread:
     """It starts with its first work, and ends with `stop` or when nothing refers to it."""
 
     def __init__(self) -> None:
-        self._queue: _Queue | None = None
+        self.is_waited_for = False  # by a caller who is cancelled once the work is on its way
+        self._queue: SimpleQueue[_Task[Any] | None] | None = None
 
     async def run(self, work: Callable[[], T]) -> T:
-        """If the caller is cancelled, work that has begun goes on, and other work never begins."""
+        """If the caller leaves, work that has begun goes on, and other work never begins."""
         await anyio.lowlevel.checkpoint_if_cancelled()
         if self._queue is None:
-            self._queue = queue = _Queue()
+            self._queue = queue = SimpleQueue()
             threading.Thread(target=_serve, args=[queue], name="seawall store", daemon=True).start()
             weakref.finalize(self, queue.put, None)
-        future, loop = Future[T](), running_loop()
-        self._queue.put((work, future, loop, done := loop.new_wakeup()))
-        try:
-            await done.wait()
-        finally:
-            future.cancel()
-        return future.result()
+        task = _Task(work)
+        with task.loop.new_scope() as scope:
+            scope.shield = self.is_waited_for
+            self._queue.put(task)
+            try:
+                await task.done.wait()
+            finally:
+                task.is_wanted = False
+        if task.error:
+            raise task.error
+        return task.result
 
     def stop(self) -> None:
         """After the work that it has been given."""
@@ -48,13 +60,13 @@ class StoreThread:
         self._queue = None
 
 
-def _serve(queue: _Queue) -> None:
-    for work, future, loop, done in iter(queue.get, None):
-        if future.set_running_or_notify_cancel():
+def _serve(queue: SimpleQueue[_Task[Any] | None]) -> None:
+    for task in iter(queue.get, None):
+        if task.is_wanted:
             try:
-                future.set_result(work())
+                task.result = task.work()
             except BaseException as error:
-                future.set_exception(error)
+                task.error = error
             with suppress(RuntimeError):  # the loop has ended
-                loop.call_soon(done.set)
-        del work, future  # either may be large
+                task.loop.call_soon(task.done.set)
+        del task  # it may be large

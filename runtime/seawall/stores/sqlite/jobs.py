@@ -96,6 +96,7 @@ class SqliteJobs(SqlJobs):
 
     def __init__(self, path: str) -> None:
         super().__init__(SqliteDatabase(path, _set_up))
+        self._database.thread.is_waited_for = True  # so that no claim is made and then lost
 
     async def jot(self, id: str, token: str, step: str, data: bytes) -> bool:
         """It is synced with the next commit. A trip to the thread would cost ten times as much."""
@@ -120,14 +121,9 @@ class SqliteJobs(SqlJobs):
         return bytes(await self._run(lambda db: db.execute(_STEPS, id=id)[0][0]))
 
     async def _run(self, work: Callable[[Session], T]) -> T:
-        """Once it is on its way, the caller waits for it, so no claim is made and then lost."""
-        if self._database.name == MEMORY:  # there is no thread to wait for
+        if self._database.name == MEMORY:  # with no thread to wait for, it would never yield
             await anyio.lowlevel.checkpoint()
-            return await self._database.run(work)
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        with anyio.CancelScope(shield=True):
-            outcome = await self._database.run(work)
-        return outcome
+        return await self._database.run(work)
 
     def _atomic(self, db: Session, is_read: bool) -> AbstractContextManager[object]:
         return nullcontext() if is_read else db.atomic()
@@ -137,8 +133,8 @@ class SqliteJobs(SqlJobs):
     ) -> list[Any]:
         [(text,)] = db.execute(_as_one_text(query, *columns.items()), **values)
         rows: list[Any] = msgspec.json.decode(text.decode(errors="replace"))
-        for place in (place for place, kind in enumerate(columns.values()) if kind is bytes):
-            for row in rows:
+        for place, kind in enumerate(columns.values()):
+            for row in rows if kind is bytes else ():
                 row[place] = bytes.fromhex(row[place])
         return rows
 

@@ -36,6 +36,8 @@ T = TypeVar("T")
 _SILENCE = 2.0  # a longer one counts as `TICK / 2`
 _FRESH = 0.05  # a commit does not note the time if another did so this lately
 _LARGE = 100_000  # characters of a body
+_HEAD, _NO_ROW = {"id": str, "token": str, "state": str, "at": float}, ("", "", "", 0.0)
+_Heads = dict[str, tuple[str, str, str, float]]  # by id
 _TIMES = "SELECT id, at FROM seawall.jobs WHERE state = :state {} ORDER BY at DESC, rowid DESC"
 _SIZES = "SELECT lane, count(*) AS size FROM seawall.jobs WHERE lane > '' GROUP BY lane"
 _SHIFT = "UPDATE seawall.jobs SET at = at + :shift WHERE state = :state"
@@ -101,7 +103,7 @@ class SqlJobs(JobStore):
     async def fire(
         self, schedule: str, last: int | None, until: int, writes: Sequence[Write]
     ) -> bool:
-        def commit(db: Session, now: float, tokens: dict[str, str]) -> bool:
+        def commit(db: Session, now: float, heads: _Heads) -> bool:
             # Only the one whose statement changes the row has won it.
             statement = f"{_FIRE} WHERE coalesce(CAST(schedules.fired AS bigint), -1) = :last"
             known = -1 if last is None else last
@@ -109,7 +111,7 @@ class SqlJobs(JobStore):
                 return False
             if not db.change(statement, name=schedule, until=until, last=known):
                 return False
-            self._write(db, writes, tokens, now)
+            self._write(db, writes, heads, now)
             return True
 
         return await self._timed(commit, _jobs_in(writes))
@@ -118,8 +120,8 @@ class SqlJobs(JobStore):
         return await self._run(lambda db: sorted(self._unread(db, seen)))
 
     async def _commit(self, writes: Sequence[Write], claims: Sequence[Claim]) -> Committed:
-        def commit(db: Session, now: float, tokens: dict[str, str]) -> Callable[[], Committed]:
-            refused = self._write(db, writes, tokens, now) if writes else []
+        def commit(db: Session, now: float, heads: _Heads) -> Callable[[], Committed]:
+            refused = self._write(db, writes, heads, now) if writes else []
             keys = self._claim(db, claims, now)
             claimed, stepless = self._rows(db, sql.key, keys) if keys else [], []
             if keys and any(has_agent(lane) for claim in claims for lane in claim.lanes):
@@ -194,21 +196,23 @@ class SqlJobs(JobStore):
 
     async def _timed(
         self,
-        work: Callable[[Session, float, dict[str, str]], T],
+        work: Callable[[Session, float, _Heads], T],
         jobs: Collection[str] = (),
         is_read: bool = False,
     ) -> T:
-        """One commit, given the time and the tokens of those jobs, which are locked."""
+        """One commit, given the time and the heads of those jobs' rows, which are locked."""
+
+        ids = to_json([*jobs])
 
         def commit(db: Session, has_moved: bool = False) -> T:
             with self._atomic(db, is_read):
-                tokens = self._tokens(db, jobs) if jobs else []
+                heads = self._select(db, self._sql.heads, _HEAD, ids=ids) if jobs else []
                 deliver = self._late_mail(db)
                 now, noted, is_running = self._clock(db)
                 gap = now - noted if isinstance(noted, float) else -_SILENCE
                 if has_moved or not (gap <= -_SILENCE or (gap >= _SILENCE and is_running)):
                     deliver(now)
-                    outcome = work(db, now, dict(tokens))
+                    outcome = work(db, now, {head[0]: head for head in heads})
                     if is_running if is_read else not 0 <= gap < _FRESH:  # last, to lock briefly
                         db.defer(self._sql.note_time, now=now, noted=noted)
                     return outcome
@@ -233,22 +237,20 @@ class SqlJobs(JobStore):
 
     # Writes.
 
-    def _tokens(self, db: Session, jobs: Collection[str]) -> list[Any]:
-        return self._select(db, self._sql.tokens, {"id": str, "token": str}, ids=to_json([*jobs]))
-
-    def _write(
-        self, db: Session, writes: Sequence[Write], tokens: dict[str, str], now: float
-    ) -> list[str]:
+    def _write(self, db: Session, writes: Sequence[Write], heads: _Heads, now: float) -> list[str]:
         """Gives the ids that were refused."""
         sql = self._sql
-        refused = {w.id for w in writes if tokens.get(w.id, "") not in (w.old_token, w.token)}
+        refused = {
+            w.id for w in writes if heads.get(w.id, _NO_ROW)[1] not in (w.old_token, w.token)
+        }
         if seen := {w.id: w.mail.seen for w in writes if w.mail and w.mail.must_be_read}:
             refused.update(id for id, *_ in self._unread(db, seen))
         kept = [w for w in writes if w.state and w.id not in refused]
-        if new := [w for w in kept if w.id not in tokens]:
+        if new := [w for w in kept if w.id not in heads]:
             refused.update(self._insert(db, new, now))
-        for is_large, values in _groups([w for w in kept if w.id in tokens]):
-            db.defer(sql.update[is_large], now=now, **values)
+        if changed := [w for w in kept if w.id in heads and not _is_needless(w, heads[w.id], now)]:
+            for is_large, values in _groups(changed):
+                db.defer(sql.update[is_large], now=now, **values)
         accepted = [w for w in writes if w.id not in refused]
         if gone := [w.id for w in accepted if not w.state]:
             for statement in sql.delete:
@@ -267,7 +269,8 @@ class SqlJobs(JobStore):
         made = sum(db.change(statements[n], now=now, **values) for n, values in _groups(writes))
         if made == len(writes):
             return []
-        tokens = dict(db.execute(self._sql.tokens, ids=to_json([w.id for w in writes])))
+        heads = db.execute(self._sql.heads, ids=to_json([w.id for w in writes]))
+        tokens = {id: token for id, token, *_ in heads}
         return [w.id for w in writes if tokens.get(w.id) != w.token]
 
     def _write_steps(self, db: Session, writes: Sequence[Write]) -> None:
@@ -354,6 +357,13 @@ def refusal_of(state: str | None, is_repeated: bool) -> Sent | None:
 def row_of(write: Write) -> tuple[str, str, str, float, str, str]:
     """As `Statements.writes` has it."""
     return write.id, str(write.state), write.token, float(write.delay), write.lane, write.body
+
+
+def _is_needless(write: Write, head: tuple[str, str, str, float], now: float) -> bool:
+    """A lease that was renewed a moment ago is not worth two more pages to sync."""
+    _, token, state, at = head
+    is_renewal = token == write.token and state == write.state == "running" and not write.body
+    return is_renewal and abs(now + write.delay - at) <= write.delay / 100
 
 
 def _groups(writes: Sequence[Write]) -> Iterator[tuple[bool, dict[str, Any]]]:

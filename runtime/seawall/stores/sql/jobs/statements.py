@@ -28,7 +28,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
     as_bytes: str
     indexable: str  # a text of any length, as a unique index has it
     event_is_in: str  # a test for being one of the events that a FROM clause finds
-    lock: str = ""
+    lock: str = ""  # in the order of the ids
     lock_unless_held: str = ""
     using: str = ""  # names the index for a search
 
@@ -65,7 +65,7 @@ class Statements:
             UPDATE seawall.clock SET at = :now
             WHERE at IN (SELECT at FROM seawall.clock WHERE at = :noted {d.lock_unless_held})
         """
-        self.tokens = f"SELECT id, token FROM seawall.jobs WHERE id {among} ORDER BY id {d.lock}"
+        self.heads = f"SELECT id, token, state, at FROM seawall.jobs WHERE id {among} {d.lock}"
 
         # A long body is a value by itself, since reading it out of JSON costs more.
         columns = {"id": "text", "state": "text", "token": "text", "delay": number, "lane": "text"}
@@ -78,15 +78,9 @@ class Statements:
         """
         sources = self.writes, f"(SELECT {cells}, CAST(:body AS text) AS body)"
         self.insert = [put.format(source) + "NOTHING" for source in sources]
-        # A lease that was renewed a moment ago is not worth two more pages to sync.
         update = """
             UPDATE SET state = excluded.state, token = excluded.token, at = excluded.at,
             lane = excluded.lane, body = coalesce(nullif(excluded.body, ''), jobs.body)
-            WHERE NOT coalesce(
-                (excluded.state, excluded.token, excluded.lane, excluded.body)
-                = (jobs.state, jobs.token, jobs.lane, '') AND abs(excluded.at - jobs.at) <= 0.01,
-                false
-            )
         """
         self.update = [put.format(source) + update for source in sources]
         self.delete = [
@@ -170,7 +164,7 @@ class Statements:
             SELECT owner, start + place, this_run, start, item FROM (
                 SELECT *, coalesce((
                     SELECT CASE WHEN run = this_run THEN base ELSE number END FROM seawall.events
-                    WHERE job = owner ORDER BY number DESC LIMIT 1
+                    WHERE job = owner ORDER BY events.number DESC LIMIT 1
                 ), 0) AS start FROM {given} AS given LIMIT {2**62}
             ) AS numbered WHERE true ON CONFLICT DO NOTHING
         """
