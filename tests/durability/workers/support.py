@@ -15,8 +15,8 @@ from tests.cli.commands import SEAWALL, start
 def store(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "jobs.db")
-    if request.param in ("postgres", "pgbouncer"):
-        return request.getfixturevalue(f"{request.param}_url")
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres_url")
     return request.getfixturevalue("redis_server").url
 
 

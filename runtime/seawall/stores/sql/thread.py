@@ -38,7 +38,7 @@ class StoreThread:
         """If the caller leaves, work that has begun goes on, and other work never begins."""
         await anyio.lowlevel.checkpoint_if_cancelled()
         if self._queue is None:
-            self._queue = queue = SimpleQueue()
+            self._queue = queue = SimpleQueue[_Task[Any] | None]()
             threading.Thread(target=_serve, args=[queue], name="seawall store", daemon=True).start()
             weakref.finalize(self, queue.put, None)
         task = _Task(work)

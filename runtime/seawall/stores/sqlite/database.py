@@ -1,4 +1,4 @@
-"""Opening a store's SQLite file, which jobs and spending share."""
+"""Opening a store's SQLite file, which all its parts share."""
 
 import os
 import sqlite3
@@ -14,15 +14,12 @@ APPLICATION = int.from_bytes(b"SeaW")
 MEMORY = ":memory:"
 LOCK_TIMEOUT = 10.0  # for another process's lock
 _creating = threading.Lock()
-_IDENTITY = """
-    SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
-    FROM pragma_application_id, pragma_user_version
-"""
+_IDENTITY = "SELECT application_id, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id"
 
 
 @contextmanager
-def setting_up(path: str | os.PathLike[str]) -> Iterator[tuple[sqlite3.Connection, int]]:
-    """The file, made if need be, and the format of its jobs. It stays open unless the block fails.
+def setting_up(path: str | os.PathLike[str]) -> Iterator[sqlite3.Connection]:
+    """The file, made if need be. It stays open unless the block fails.
 
     Another program's file is refused.
     """
@@ -33,10 +30,10 @@ def setting_up(path: str | os.PathLike[str]) -> Iterator[tuple[sqlite3.Connectio
             Path(os.path.realpath(path)).touch(0o600, exist_ok=False)
     db = sqlite3.connect(path, timeout=LOCK_TIMEOUT, isolation_level=None, check_same_thread=False)
     try:
-        application, version, tables = db.execute(_IDENTITY).fetchone()
+        application, tables = db.execute(_IDENTITY).fetchone()
         if application != APPLICATION and tables:
             raise ValidationError(f"{path} is another program's database, not a store of jobs")
-        yield db, version
+        yield db
     except BaseException:
         db.close()
         raise

@@ -18,7 +18,7 @@ class SqliteSession(Session):
     dialect = "sqlite"
 
     def __init__(self, path: str) -> None:
-        with setting_up(path) as (self.connection, _):
+        with setting_up(path) as self.connection:
             switch_to_wal(self.connection)
         self.path = path
         self.file = None if path == MEMORY else os.stat(path)  # if set, it must stay at the path
