@@ -52,6 +52,7 @@ BREAKAGES = {
 
 @pytest.mark.parametrize("name", BREAKAGES)
 @pytest.mark.slow
+@pytest.mark.timeout(600)  # some are caught by only one seed in a hundred
 def test_a_breakage_is_caught(name, monkeypatch):
     owner, method, broken, check = BREAKAGES[name]
     whole = getattr(owner, method)
