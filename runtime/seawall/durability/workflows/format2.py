@@ -9,7 +9,7 @@ import os
 from array import array
 from base64 import b64decode
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import date, time, timedelta
@@ -76,6 +76,7 @@ class _Streamed(Struct, frozen=True):
     dialect: Dialect
     deltas: list[Delta]
     reply: _Packed | None
+    request_id: str = ""  # which it never had
 
 
 def records_in(parts: Mapping[str, dict[str, bytes]], job_key: str) -> dict[str, Record]:
@@ -257,8 +258,16 @@ def _outline_of(value: Any) -> object:
     return type(value).__name__, public
 
 
-_canonical = msgspec.json.Encoder(enc_hook=_stand_in, order="deterministic").encode
-_outline = msgspec.json.Encoder(enc_hook=_outline_of, order="deterministic").encode
+_GAINED = b',"key":null,"user":null,"provider_request_id":null,"request_id":""}'
+
+
+def _written(hook: Callable[[Any], object], value: object) -> bytes:
+    """Without the fields that an attempt has gained since."""
+    data = msgspec.json.encode(value, enc_hook=hook, order="deterministic")
+    return data.replace(_GAINED, b"}")
+
+
+_canonical, _outline = partial(_written, _stand_in), partial(_written, _outline_of)
 _packed = msgspec.json.Decoder(_Packed).decode
 
 

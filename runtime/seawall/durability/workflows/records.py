@@ -88,13 +88,16 @@ class Streamed(Struct, frozen=True):
     packed: bytes  # its deltas, whose events are many and nearly alike
     reply: Reply | None  # if it was read to its end
     text: str  # or else what had come, for people to read
+    request_id: str = ""
 
     @classmethod
     def of(cls, source: Any, deltas: list[Delta], reply: Reply | None) -> Self:
         packed = zlib.compress(msgspec.msgpack.encode(deltas), zlib.Z_BEST_SPEED)
         start = max((at for at, delta in enumerate(deltas) if delta.is_restart), default=0)
         text = "" if reply else "".join(delta.text for delta in deltas[start:])
-        return cls(source.endpoint, source.model, source.dialect, packed, reply, text)
+        return cls(
+            source.endpoint, source.model, source.dialect, packed, reply, text, source.request_id
+        )
 
     def deltas(self) -> list[Delta]:
         return msgspec.msgpack.decode(zlib.decompress(self.packed), type=list[Delta])

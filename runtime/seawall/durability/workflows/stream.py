@@ -24,6 +24,7 @@ class RecordedStream:
     endpoint: str
     model: str
     dialect: Dialect
+    request_id: str
 
     def __init__(self, flow: Any, given: object, stream: Stream) -> None:
         self._flow, self._given, self._stream = flow, given, stream
@@ -61,6 +62,7 @@ class RecordedStream:
             flow.leave(slot, error)
             raise
         self.endpoint, self.model, self.dialect = source.endpoint, source.model, source.dialect
+        self.request_id = source.request_id
         self._slot = slot
         return self
 
