@@ -1,4 +1,4 @@
-"""What an operator can alert on, and a tenant's own balance."""
+"""What an operator can alert on, and a tenant's own balance and bill."""
 
 from datetime import UTC, datetime
 
@@ -86,3 +86,14 @@ async def test_a_tenant_reads_its_own_balance_and_no_other(virtual_time):
     assert other.json() == {"tenant": "south", "budget": None}
     assert [values[f"tenant_budget{it}_dollars", "north"] for it in ("", "_left")] == [10, 8.5]
     assert values["store_up",] == 1
+
+
+async def test_the_bill_has_each_requests_key_user_and_tags(virtual_time):
+    provider = Provider(default=Answer("Hi", usage=Usage(1000, 500)))
+    async with in_memory({"a": provider}, **BUDGETED) as client:
+        for stream in (False, True):
+            body = BODIES[CHAT] | {"user": "u7", "stream": stream, "max_tokens": 500}
+            await client.post(CHAT, json=body, headers={"x-seawall-tags": "job=etl,canary"})
+        [row] = await client.runtime.spending(by=["key", "user", "tag"])
+    assert (row.key, row.user, row.tags) == ("NORTH_KEY", "u7", {"job": "etl", "canary": "true"})
+    assert row.cost == sum(line["cost"] for line in client.log) == 3

@@ -10,7 +10,7 @@ from typing import cast
 from msgspec.structs import replace
 
 from ..config import TenantConfig
-from ..failures.errors import AgentError, OverloadedError, error_for
+from ..failures.errors import AgentError, OverloadedError, StoreError, error_for
 from ..limits.declared import MINUTE, Declared
 from ..limits.limiter import Limiter
 from ..money.budget import ASK, GO, BudgetState, Clearance, Contact
@@ -103,14 +103,14 @@ class TenantState:
             self._impatient[ticket] = None
 
     def refusal(self, ticket: Ticket, now: float) -> AgentError:
-        why, subtype = "is at its limits", "rate_limit"
+        why, is_cut_off = "is at its limits", False
         if self.budget and self.budget.clearance is not GO:
-            why = self.budget.hindrance
-            subtype = subtype if self.budget.contact is Contact.WELL else "model_unavailable"
+            why, is_cut_off = self.budget.hindrance, self.budget.contact is not Contact.WELL
         return OverloadedError(
             f"not sent, as the tenant {self.name!r} {why} "
             f"({self.in_flight} calls in flight, {self.waiting} waiting)",
-            subtype=subtype,
+            subtype="model_unavailable" if is_cut_off else "rate_limit",
+            code=StoreError.code if is_cut_off else None,
             retry_after=self._forecast(self.claim(ticket, now), now)[0] or _SOON,
         )
 

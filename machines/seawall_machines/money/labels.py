@@ -52,8 +52,8 @@ def label_of(text: str) -> str:
     return text if text.isascii() and "\0" not in text else storable(text)
 
 
-def tags_of(tags: Mapping[str, Any]) -> str:
-    """Those whose values are text, numbers or UUIDs. A tag may hold any other object too."""
+def tags_of(tags: Mapping[str, Any], are_clients: bool) -> str:
+    """Those whose values are text, numbers or UUIDs. Seawall adds none to a gateway's client's."""
     if len(tags) > _MOST_TAGS + len(_OWN_TAGS):
         return OTHER_TAGS
     try:
@@ -62,7 +62,7 @@ def tags_of(tags: Mapping[str, Any]) -> str:
             for name, value in tags.items()
             if isinstance(value, str | int | float | UUID)
             and isinstance(name, str)
-            and name not in _OWN_TAGS
+            and (are_clients or name not in _OWN_TAGS)
             and value != ""
         }
     except ValueError:  # an integer that is too long to write

@@ -73,7 +73,8 @@ class Tally:
     def attribute(self, day: str, attempt: Attempt, usage: Usage) -> None:
         """Say whom an attempt was for, whose cost has been added."""
         names = attempt.tenant or "", attempt.model, attempt.endpoint, attempt.key or ""
-        user, tags = attempt.user or "", tags_of(attempt.tags) if attempt.tags else NO_TAGS
+        user = attempt.user or ""
+        tags = tags_of(attempt.tags, attempt.key is not None) if attempt.tags else NO_TAGS
         # A plain tuple is equal to its `Labels`, and is made far faster.
         if (sums := self.shares.get((day, *names, user, tags))) is None:  # type: ignore[call-overload]
             sums = self._share(Labels._make((day, *map(storable, names), label_of(user), tags)))

@@ -1,6 +1,6 @@
 """The gateway's own refusals, and what its clients are told of a provider's."""
 
-from seawall_machines.failures.errors import AgentError, ClosedError, OverloadedError
+from seawall_machines.failures.errors import AgentError, ClosedError, OverloadedError, StoreError
 
 from ..providers.apis.api import Api
 from .calls import Response, error_response
@@ -38,6 +38,7 @@ def response_for(error: AgentError, api: Api | None) -> Response:
     if (
         isinstance(error, ClosedError)
         or is_at_limit
+        or error.code == StoreError.code
         or (isinstance(error, Refusal) and error.retryable)
     ):
         response.headers["x-should-retry"] = "true"  # Seawall has not used up its retries

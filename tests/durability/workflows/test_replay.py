@@ -52,6 +52,7 @@ async def test_calls_streams_and_steps_are_replayed_as_they_were(store):
         async with b.runtime.stream("more") as stream:
             pieces = [(delta.text, await step(len, delta.text)) async for delta in stream]
         made = [await step(charge, 7), await step(charge, 7), await step(cards, job)]
+        assert stream.request_id == stream.reply.request_id != ""
         seen.append((reply, pieces, stream.reply, await b.runtime.call(operation), made))
         return {"said": await receive()}
 

@@ -112,6 +112,7 @@ async def test_the_gateway_says_503_and_when_to_come_back(virtual_time, link, mo
         await visit.run()
         link.is_away = False
     assert (visit.status, visit.headers[b"retry-after"]) == (503, b"1") and "store" in visit.text
+    assert visit.headers[b"x-should-retry"] == b"true"
 
 
 async def test_background_calls_wait_and_hold_up_no_refusal(virtual_time, link):
