@@ -18,6 +18,7 @@ api_key_env = "A_KEY_THAT_IS_NOT_SET"
 budget = { usd = 5 }
 
 [tenants.globex]
+key_env = "GLOBEX"
 """
 
 
@@ -60,6 +61,7 @@ def test_a_key_is_revoked_by_its_name_or_by_itself(keys):
     ("arguments", "problem"),
     [
         (["acne", "ci"], "did you mean 'acme'"),
+        (["globex", "GLOBEX"], "key_env goes by"),
         (["acme", "a\x1b[2J"], "printable"),
         (["acme", "ci", "--expires", "90"], "such as 90d"),
         (["acme", "ci", "--expires", "2020-01-01"], "in the future"),

@@ -23,6 +23,7 @@ from tests.gateway.gateways import (
     NORTH,
     OPERATOR,
     RESPONSES,
+    SOUTH,
     Visit,
     altered,
     bearer,
@@ -33,6 +34,7 @@ from tests.gateway.gateways import (
 )
 from tests.support import classes, config_for, running
 
+JSON = {"content-type": "application/json"}
 PRICE = {"price": {"input": 1, "output": 4}}
 PRICED = {"endpoints": {"a": PRICE, "b": PRICE}}
 PAID = Answer("Hi", usage=Usage(1000, 500, cached_tokens=200))
@@ -116,6 +118,7 @@ async def test_waiting_out_a_rate_limit_counts_as_queueing(virtual_time):
         ({"headers": bearer("wrong")}, 401, "invalid_auth", None),
         ({"headers": {"host": "elsewhere"}}, 403, "forbidden", None),
         ({"json": BODIES[CHAT] | {"model": "z"}}, 404, "model_not_found", "north"),
+        ({"json": None, "content": "{", "headers": JSON}, 400, "invalid_request", "north"),
         ({"json": {}}, 400, "invalid_request", "north"),
         ({"url": "/v1/nothing"}, 404, "model_not_found", "north"),
         ({"url": "/metrics", "method": "GET"}, 401, "invalid_auth", None),
@@ -143,6 +146,17 @@ async def test_a_spent_budget_is_a_refusal(virtual_time):
     async with in_memory({"a": Provider()}, **options) as client:
         await client.post(CHAT, json=BODIES[CHAT])
     assert part(client.log[0], "status", "outcome", "error") == (429, "refused", "quota_exhausted")
+    assert "has spent $0 of its $0 a day" in client.log[0]["reason"]
+
+
+async def test_a_call_that_no_endpoint_takes_says_why(virtual_time):
+    endpoints = {"a": {"enabled": False}, "b": {"model": "b", "dialect": "anthropic"}}
+    async with in_memory({"a": Provider(), "b": Provider()}, endpoints=endpoints) as client:
+        await client.post(CHAT, json=BODIES[CHAT])
+        await client.post(CHAT, json=BODIES[CHAT] | {"model": "b", "private_words": 1})
+    disabled, untranslatable = client.log
+    assert "disabled in the config" in disabled["reason"] and "API" in untranslatable["reason"]
+    assert untranslatable["outcome"] == "refused" and "private" not in json.dumps(untranslatable)
 
 
 @pytest.mark.parametrize("headers", [{}, {"originator": "codex_cli_rs"}])
@@ -178,15 +192,18 @@ async def test_no_prompt_or_key_is_recorded(virtual_time):
     secret = [{"role": "user", "content": "private words"}]
     provider = Provider(Fail(400, "bad: private words"), Answer("private words"))
     astray = {"x-seawall-tags": f"{NORTH}={NORTH}", "x-request-id": NORTH}
-    async with in_memory({"a": provider}, **KEYED) as client:
-        for change in ({}, {"user": NORTH}, {"model": NORTH}):
+    others = [{"user": each} for each in (SOUTH, OPERATOR, "by sk-seawall-" + "5e" * 24)]
+    async with in_memory({"a": provider}, store=":memory:", **KEYED) as client:
+        for change in ({}, {"user": NORTH}, {"model": NORTH}, {"private words": 1}, *others):
             await client.post(CHAT, json={"model": "a", "messages": secret} | change)
         await client.post(f"{CHAT}?key={NORTH}", json=BODIES[CHAT], headers=astray)
         await client.get(f"/v1/{NORTH}")
         await client.get(f"/v1/{OPERATOR}", headers=bearer("wrong"))
         await client.post(CHAT, content=b'{"messages": "private words')
-    assert len(client.log) == 7
-    assert not any(each in json.dumps(client.log) for each in ("private", NORTH, OPERATOR))
+        bill = await client.runtime.spending(by=["user", "tag"])
+    assert len(client.log) == 11 and {row.user for row in bill} == {None, "(key)", "by (key)"}
+    kept = json.dumps(client.log) + repr(bill)
+    assert not any(each in kept for each in ("private", NORTH, SOUTH, OPERATOR, "5e5e5e"))
 
 
 async def test_a_header_names_the_user_in_any_language(virtual_time):
@@ -303,6 +320,7 @@ def test_it_serves_and_stops_whatever_becomes_of_its_output(tmp_path, reader):
                 with httpx.Client(base_url=url, trust_env=False, timeout=30) as client:
                     assert all(client.get("/v1/models").is_success for _ in range(300))
                 server.send_signal(signal.SIGTERM)
-                assert server.wait(30) == 0 and b"Traceback" not in server.stderr.read()
+                assert server.wait(30) == 0 and b"Traceback" not in (err := server.stderr.read())
+                assert b"lines of the log were lost" in err
             finally:
                 server.kill()

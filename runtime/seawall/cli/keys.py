@@ -62,7 +62,7 @@ async def create(
     ends = None if expires is None else _time_in(expires)
     opened = _store(store, config)
     if path := find_config(config):
-        _check_tenant(tenant, path)
+        _check_tenant(tenant, name, path)
     is_new = not opened.exists()
     async with opened.keys() as stored:
         key = await stored.create(tenant, name, ends)
@@ -177,15 +177,17 @@ def _existing(store: Store) -> Store:
     return store
 
 
-def _check_tenant(tenant: str, path: Path) -> None:
+def _check_tenant(tenant: str, name: str, path: Path) -> None:
     """The rest of the config is not checked, as that needs the providers' keys and prices."""
     tables = read_toml(path).get("tenants")
-    known = list(tables) if isinstance(tables, dict) else []
+    known = tables if isinstance(tables, dict) else {}
     if tenant not in known:
         raise ValidationError(
             f"{path} has no table for the tenant {tenant!r:.300}, so the gateway would refuse its"
             f" key; {suggestion(tenant, known, 'tenants')}"
         )
+    if isinstance(table := known[tenant], dict) and table.get("key_env") == name:
+        raise ValidationError(f"the key in this tenant's key_env goes by {name!r}; choose another")
 
 
 def _time_in(text: str) -> float:

@@ -21,6 +21,10 @@ class Outputs(logging.Handler):
     def tell(self, message: str) -> None:
         self._messages.write(safe(message).encode(errors="backslashreplace"))
 
+    def tell_of_losses(self) -> None:
+        if lost := self.records.dropped:
+            self.tell(f"up to {lost:,} lines of the log were lost, as standard output took no more")
+
     def emit(self, record: logging.LogRecord) -> None:
         try:
             self.tell(self.format(record))
@@ -32,11 +36,11 @@ class Outputs(logging.Handler):
 def open_outputs() -> Iterator[Outputs]:
     """It also takes over logging."""
     with ExitStack() as stack:
-        records = messages = stack.enter_context(
-            LineWriter(_OUTPUT, lambda count: event_line("lines_dropped", count=count))
-        )
+        records = messages = LineWriter(_OUTPUT, lambda n: event_line("lines_dropped", count=n))
         if not os.path.sameopenfile(_OUTPUT, _ERROR):  # or one's lines could cut into the other's
             messages = stack.enter_context(LineWriter(_ERROR, b"%d lines were dropped".__mod__))
-        logging.root.addHandler(outputs := Outputs(records, messages))
+        stack.callback((outputs := Outputs(records, messages)).tell_of_losses)
+        stack.enter_context(records)
+        logging.root.addHandler(outputs)
         stack.callback(logging.root.removeHandler, outputs)
         yield outputs

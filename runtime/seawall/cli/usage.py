@@ -12,6 +12,7 @@ from rich.cells import cell_len
 
 from seawall_machines.failures.errors import ValidationError
 from seawall_machines.money.dollars import dollars
+from seawall_machines.money.labels import OTHERS
 
 from ..durability.tables.sheets import write_sheet
 from ..stores import open_store
@@ -21,6 +22,9 @@ from .terminal import Flag, safe, safe_line
 
 _COUNTS = ("attempts", "input_tokens", "cached_tokens", "output_tokens", "unpriced")
 _MOST_DOLLARS = 1e12
+_IN_TAGS = str.maketrans({"%": "%25", ",": "%2C", "=": "%3D"})
+# A spreadsheet takes it for a number or a date, such as 007, and would not write it back the same.
+_WOULD_CHANGE = re.compile(r"(?s)'.*|(?![1-9]\d{0,14}\Z)(?=.*\d)[\d\s+\-.,:/eE%$()]+").fullmatch
 
 
 usage = App(name="usage")
@@ -81,7 +85,7 @@ async def show(
     if json:
         print(msgspec.json.encode(lines).decode())
     elif csv:
-        cells = ([_csv_cell(value) for value in line.values()] for line in lines)
+        cells = ([_csv_cell(*each) for each in line.items()] for line in lines)
         write_sheet(sys.stdout.buffer, [[*total], *cells], ",", had_bom=False)
     else:
         print(_table([*lines, total], len(names)))
@@ -141,14 +145,18 @@ def _label(row: Spending, name: str) -> Any:
 
 def _text(label: str | dict[str, str] | None) -> str:
     if isinstance(label, dict):
-        return ", ".join(f"{name}={value}" for name, value in label.items())
+        pairs = ([text.translate(_IN_TAGS) for text in pair] for pair in label.items())
+        return OTHERS if label == {OTHERS: OTHERS} else ", ".join(map("=".join, pairs))
     return label or ""
 
 
-def _csv_cell(value: Any) -> Any:
+def _csv_cell(name: str, value: Any) -> Any:
     if isinstance(value, float):  # never with an exponent
         return f"{value:.10f}".rstrip("0").rstrip(".")
-    return value if isinstance(value, int) else safe(_text(value))
+    if isinstance(value, int) or name == "day":
+        return value
+    text = safe(_text(value).replace("\r", "\\x0d"))
+    return f"'{text}" if _WOULD_CHANGE(text) else text
 
 
 def _sums(rows: list[Spending]) -> dict[str, Any]:

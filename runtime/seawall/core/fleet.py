@@ -21,7 +21,7 @@ from seawall_machines.admission.group import Group
 from seawall_machines.admission.tenant import TenantState
 from seawall_machines.audience import Audience
 from seawall_machines.changes import StateChanged
-from seawall_machines.failures.errors import FAILURES, AgentError, StoreError, error_for
+from seawall_machines.failures.errors import FAILURES, AgentError, error_for
 from seawall_machines.limits.overload import LONG_PAUSE
 from seawall_machines.limits.reports import Answer, Ask, News, Report
 from seawall_machines.limits.share import Grant, Want
@@ -67,7 +67,7 @@ class Fleet:
         self._news = anyio.Event()
         self._joined = anyio.Event()
         self._left: anyio.Event | None = None
-        self._failure: StoreError | None = None
+        self._failure: AgentError | None = None
         self._silence = 0.0  # counted in polls, so that a stall of this process is not the store's
         supervisor.listeners += (self._listen,)
         supervisor.wake_fleet = self._wake
@@ -123,7 +123,7 @@ class Fleet:
                         if is_wasted:  # a call has one permit of two, and would ask without end
                             await anyio.sleep(_BUSY_POLL)
                         await self._rest()
-            except StoreError as error:
+            except AgentError as error:
                 if self._joined.is_set() and not self._failure:
                     logger.warning("%s; going on with an even share of the limits", error)
                 self._failure = error

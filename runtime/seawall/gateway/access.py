@@ -1,6 +1,7 @@
 """Who a request comes from, and what that caller may ask for."""
 
 import os
+import re
 import time
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -17,11 +18,13 @@ from seawall_machines.failures.errors import ValidationError
 from ..core.config.loading import key_faults
 from ..providers.apis.codec import Json
 from ..providers.apis.references import Names
-from ..stores.keys import StoredKey, digest_of
-from .labels import TAGS, tags_in
+from ..stores.keys import PREFIX, StoredKey, digest_of
+from .labels import LONGEST_TEXT, TAGS, tags_in
 from .refusals import Refusal
-from .request_log import SHORTEST_KEY
 
+SHORTEST_KEY = 16
+_MASK = "(key)"
+_STORED_KEY = re.compile(f"{PREFIX}[0-9a-f]+")
 _SESSION_HEADERS = ("x-seawall-session", "x-claude-code-session-id", "session-id")
 _OPTION_HEADERS = frozenset(
     ("x-seawall-request-class", "x-seawall-tenant", TAGS, *_SESSION_HEADERS)
@@ -57,7 +60,7 @@ class Caller(Struct, frozen=True):
             raise Refusal(400, f"a tenant's name may have at most {LONGEST_TENANT} characters")
         options: dict[str, Any] = {"request_class": request_class, "tenant": tenant}
         if TAGS in headers:
-            options["tags"] = {**tags_in(headers[TAGS])}
+            options["tags"] = tags_in(headers[TAGS])
         for name in _SESSION_HEADERS:
             if name in headers:
                 return options | {"session": f"{tenant or ''}\n{headers[name]}"}
@@ -71,7 +74,8 @@ class Caller(Struct, frozen=True):
         """Gives the model. One that it may not use looks the same as one that does not exist."""
         if not (isinstance(name, str) and name in self.models):
             status = 404 if isinstance(name, str) else 400
-            raise Refusal(status, f"`model` must be one of: {', '.join(self.models)}")
+            choices = ", ".join(self.models) or "none, as this key's tenant has an empty `models`"
+            raise Refusal(status, f"`model` must be one of: {choices}")
         return self.models[name]
 
     def check_inner_models(self, names: Names) -> None:
@@ -200,10 +204,10 @@ class Access:
         if not self.needs_key:
             self._check_is_open(peer)
             return self._anyone
-        for key in keys_in(headers):
+        for key in _keys_in(headers):
             if key and (caller := self._callers.get(digest_of(key))):
                 return caller
-        for key in keys_in(headers):
+        for key in _keys_in(headers):
             if key and (dead := self._dead.get(digest_of(key))):
                 raise DeadKey(*dead)
         self._check_keys_are_known()
@@ -218,6 +222,18 @@ class Access:
         self._check_keys_are_known()
         if peer and _is_address(peer) and not is_loopback(peer):
             raise Refusal(403, "with no keys, the gateway serves only its own machine")
+
+    def label(self, text: str, headers: Mapping[str, str]) -> str:
+        """A client's text as it may be kept. Some name their user by a key, or misplace one."""
+        if len(text) < SHORTEST_KEY:
+            return text
+        text = _STORED_KEY.sub(_MASK, text[: 2 * LONGEST_TEXT])
+        for key in _keys_in(headers):
+            if key and len(key) >= SHORTEST_KEY:
+                text = text.replace(key, _MASK)
+        digest = digest_of(text)
+        is_key = digest in self._in_variables or digest == self._operator
+        return _MASK if is_key else text[:LONGEST_TEXT]
 
     def objection(self, admitted: Admission) -> Refusal | None:
         """Why a request that was let in earlier may not go on."""
@@ -245,7 +261,7 @@ class Access:
     def check_operator(self, headers: Mapping[str, str], peer: str | None) -> None:
         if not self._needs_operator:
             self._check_is_open(peer)
-        elif self._operator not in [digest_of(key) for key in keys_in(headers) if key]:
+        elif self._operator not in [digest_of(key) for key in _keys_in(headers) if key]:
             raise Refusal(401, "this path needs the key in `operator_key_env` under [gateway]")
 
 
@@ -253,7 +269,7 @@ def _state_of(key: StoredKey, now: float) -> KeyState:
     return "live" if key.is_live(now) else "expired" if key.revoked is None else "revoked"
 
 
-def keys_in(headers: Mapping[str, str]) -> tuple[str | None, str | None]:
+def _keys_in(headers: Mapping[str, str]) -> tuple[str | None, str | None]:
     """Some clients send both headers, and a placeholder in one of them."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else None, headers.get("x-api-key")

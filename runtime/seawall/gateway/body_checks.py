@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Raw
 
 from seawall_machines.config import GatewayConfig
+from seawall_machines.failures.errors import ValidationError
 
 from ..core.config.keywords import is_client_setting
 from ..providers.apis.codec import Json
@@ -57,7 +58,10 @@ def check_content_type(headers: Mapping[str, str]) -> None:
 def checked_body(content: bytes, route: str, settings: GatewayConfig) -> tuple[Json, int]:
     """The body, and how many values it holds. Those of a `SMALL` one may go uncounted."""
     check_marks(content)
-    body = read_body(content, route)
+    try:
+        body = read_body(content, route)
+    except ValidationError as error:
+        raise Refusal(400, error.message) from None
     if len(body) > MAX_FIELDS:
         raise Refusal(400, f"the body has more than {MAX_FIELDS} fields")
     _check_fields(tuple(body), tuple(map(type, body.values())))

@@ -12,12 +12,12 @@ from seawall_machines.failures.errors import AgentError
 
 from ..core.calls.origin import Origin, new_request_id
 from ..providers.apis.api import Api
-from .access import Access, Admission, Caller, DeadKey, keys_in
+from .access import Access, Admission, Caller, DeadKey
 from .calls import Response, stamp
 from .event_stream import EventStream
 from .labels import USER, text_in
 from .refusals import Refusal, response_for
-from .request_log import LONGEST_TEXT, RequestRecord
+from .request_log import RequestRecord
 from .tenant_shares import Share
 
 BODY_SECONDS = 60.0
@@ -86,9 +86,9 @@ class Exchange(Struct, eq=False):
         record.tenant = caller.tenant
         record.key = origin.key = caller.key
         if USER in headers:
-            record.user = origin.user = text_in(headers[USER])[:LONGEST_TEXT] or None
+            record.user = origin.user = access.label(text_in(headers[USER]), headers) or None
         if "x-request-id" in headers:
-            record.client_request_id = headers["x-request-id"][:LONGEST_TEXT]
+            record.client_request_id = access.label(headers["x-request-id"], headers)
         return caller
 
     def concluded(self) -> RequestRecord:
@@ -97,8 +97,6 @@ class Exchange(Struct, eq=False):
             record.note(self.error)
         elif self.is_abandoned or not self.is_answered:
             record.outcome = "cancelled"
-        if record.user or record.tags or record.client_request_id or self.error:
-            record.conceal(keys_in(self.headers))
         return record
 
     async def read(self, limit: int, hold: Callable[[int], None]) -> bytes:

@@ -31,7 +31,7 @@ from .exchange import BODY_SECONDS, Exchange
 from .metrics import metrics_page
 from .reference_checks import check_references
 from .refusals import Refusal, reworded, reworded_for_codex
-from .request_log import LONGEST_TEXT, Lines, RequestLog, RequestRecord
+from .request_log import Lines, RequestLog, RequestRecord
 from .tenant_scope import TenantScope
 from .tenant_shares import Share, Turns
 from .tenant_tags import Tags
@@ -203,7 +203,10 @@ class Handler:
         exchange.admission = admitted
         record.tenant, record.request_class = options["tenant"], options["request_class"]
         if "tags" in options:
-            record.tags = options["tags"]
+            record.tags = options["tags"] = {
+                access.label(name, headers): access.label(value, headers)
+                for name, value in options["tags"].items()
+            }
         if self._is_draining:
             raise Refusal(503, "the gateway is stopping")
         check_content_type(headers)
@@ -224,8 +227,9 @@ class Handler:
         del content
 
         if type(model := body.get("model")) is str:
-            record.model = model[:LONGEST_TEXT]
-        record.user = origin.user = origin.user or end_user(body)
+            record.model = model if model in caller.models else access.label(model, headers)
+        if not origin.user and (user := end_user(body)):
+            record.user = origin.user = access.label(user, headers)
         record.stream = bool(body.get("stream"))
         body["model"] = caller.check_model(model)  # so that no reload can repoint it past the check
         admitted.model, admitted.body = body["model"], body
@@ -316,7 +320,7 @@ class Handler:
             report = pages.statistics(self._runtime, self._tally)
             return pages.json_page(report | {"is_draining": self._is_leaving})
         caller = exchange.identify(access)
-        exchange.record.path = exchange.path[:LONGEST_TEXT]
+        exchange.record.path = access.label(exchange.path, headers)
         if headers.get("upgrade", "").lower() == "websocket":
             raise Refusal(426, "the gateway has no WebSockets; use HTTP")  # Codex then does
         if is_read and path == "/models":

@@ -5,10 +5,10 @@ from functools import lru_cache
 from urllib.parse import unquote
 
 from .refusals import Refusal
-from .request_log import LONGEST_TEXT
 
 USER, TAGS = "x-seawall-user", "x-seawall-tags"
 MOST_TAGS = 16
+LONGEST_TEXT = 256  # characters of anything that a client chose, and that is kept
 
 
 def text_in(header: str) -> str:

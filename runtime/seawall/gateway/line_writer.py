@@ -21,7 +21,7 @@ class LineWriter:
         self._descriptor, self._notice = descriptor, notice
         self._lines = SimpleQueue[bytes]()
         self._refused = self._failed = self._told = 0  # one for each thread that counts
-        self._is_in_line = False
+        self._in_hand, self._is_in_line = 0, False
         self._thread = threading.Thread(target=self._run, name="seawall log", daemon=True)
 
     def __enter__(self) -> Self:
@@ -31,6 +31,8 @@ class LineWriter:
     def __exit__(self, *_: object) -> None:
         self._lines.put(b"")
         self._thread.join(_LAST_WRITE)
+        if self._thread.is_alive():
+            self._refused += self._lines.qsize() + self._in_hand
 
     @property
     def dropped(self) -> int:
@@ -47,6 +49,7 @@ class LineWriter:
             if self._lines.qsize() < _AT_A_TIME:
                 time.sleep(_GATHERING)
             lines = [line, *[self._lines.get() for _ in range(_AT_A_TIME)[: self._lines.qsize()]]]
+            self._in_hand = len(lines) - 1  # less the empty one that ends the queue
             self._failed += self._send(lines)
             lost = self.dropped - self._told
             if lost and not self._send([self._notice(lost)]):

@@ -3,7 +3,7 @@
 A provider's words may quote a prompt, so a failure is given by its kind alone.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -15,16 +15,23 @@ import msgspec
 from msgspec import Struct
 
 from seawall_machines.config import Config
-from seawall_machines.failures.errors import AgentError, Attempt, ClosedError
+from seawall_machines.failures.errors import (
+    AgentError,
+    Attempt,
+    BudgetError,
+    CircuitOpenError,
+    ClosedError,
+    OverloadedError,
+    StoreError,
+)
 
 from ..core.calls.origin import Books
 from ..loop import running_loop
+from ..providers.apis.conversation import Untranslatable
 from .calls import COST_DIGITS
 from .refusals import Refusal
 
-LONGEST_TEXT = 256  # characters of anything that a client chose
-SHORTEST_KEY = 16
-_MASK = "(key)"
+_IN_OUR_WORDS = (Refusal, OverloadedError, CircuitOpenError, BudgetError, ClosedError, StoreError)
 _SETTLING = 0.01
 _encode = msgspec.json.Encoder().encode
 
@@ -85,19 +92,10 @@ class RequestRecord(Struct, gc=False, tag_field="event", tag="request"):
     def note(self, error: AgentError) -> None:
         """It counts as refused unless an attempt turns out to have been sent."""
         self.outcome, self.error, self.code = "refused", error.subtype, error.code
-        self.reason = error.message if isinstance(error, Refusal) else None
-
-    def conceal(self, keys: Iterable[str | None]) -> None:
-        """Some clients name their user by their key, and some put it in the wrong field."""
-        for key in keys:
-            if key and len(key) >= SHORTEST_KEY:
-                for name in ("path", "client_request_id", "user", "model", "reason"):
-                    if key in (text := getattr(self, name) or ""):
-                        setattr(self, name, text.replace(key, _MASK))
-                self.tags = {
-                    name.replace(key, _MASK): text.replace(key, _MASK)
-                    for name, text in self.tags.items()
-                }
+        if isinstance(error, _IN_OUR_WORDS):
+            self.reason = error.message
+        elif isinstance(error, Untranslatable):  # its words may quote the request
+            self.reason = "no endpoint's API can take the request as it is"
 
 
 class RequestLog:

@@ -5,6 +5,7 @@ terms of the two large parts. Each folder here is one kind. Only `open_store` ch
 """
 
 import os
+import re
 from pkgutil import resolve_name
 
 from seawall_machines.failures.errors import ValidationError
@@ -19,11 +20,14 @@ _KINDS = {
     "redis:RedisStore": ("redis://", "rediss://", "redis+sentinel://", "rediss+sentinel://"),
     "postgres:PostgresStore": ("postgresql://", "postgres://"),
 }
+_KEYWORDS = re.compile(r"(^|\s)(host|hostaddr|dbname|user|password|service)\s*=")
 
 
 def open_store(url: str | os.PathLike[str]) -> Store:
     """The store at a URL or a file's path. Nothing is reached until one of its parts is opened."""
     url = os.fspath(url)
+    if _KEYWORDS.search(url):  # as a file's name, it would hold the password and share nothing
+        raise ValidationError("give a Postgres store as a postgresql:// URL, and not as keywords")
     is_url = ":/" in url[2:]  # a path on Windows may begin with a drive
     scheme = "".join(url.partition("://")[:2]) if is_url else ""
     for kind, schemes in _KINDS.items():

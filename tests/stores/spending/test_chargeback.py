@@ -14,6 +14,7 @@ import seawall
 from seawall import Attempt, Usage, ValidationError
 from seawall_machines.money.labels import MOST_SHARES
 from seawall_machines.money.tally import Tally
+from tests.cli.commands import seawall as command
 from tests.stores.spending.places import InSqlite
 from tests.stores.spending.support import Host, ask, chat, config
 
@@ -176,3 +177,21 @@ async def test_the_command_gives_a_table_json_or_csv(place):
 )
 def test_the_command_refuses_options_that_do_not_fit(arguments, words, request, tmp_path):
     assert words in InSqlite(request, tmp_path).usage(*arguments.split()).stderr
+
+
+@pytest.mark.only_on("trio")
+async def test_labels_that_differ_stay_apart_in_a_spreadsheet(tmp_path):
+    users = ["+14155550100", "007", "1-2", "12345", "'=x", "=x", "a\rb", "ab"]
+    async with opened(store := str(tmp_path / "s.db")) as runtime:
+        for user in users:
+            spend(runtime, 1, user=user)
+        for tags in ({"a": "1, b=2"}, {"a": "1", "b": "2"}):
+            spend(runtime, 1, tags=tags)
+
+    def cells(label):
+        out = command(tmp_path, "usage", "--store", store, "--by", label, "--csv")[1]
+        return {row[0] for row in [*csv.reader(io.StringIO(out))][1:]} - {""}
+
+    marked = {"'+14155550100", "'007", "'1-2", "''=x", "'=x"}
+    assert cells("user") == {*marked, "12345", "a\\x0db", "ab"}
+    assert cells("tag") == {"a=1%2C b%3D2", "a=1, b=2"}
