@@ -91,3 +91,8 @@ def test_the_store_is_the_one_that_serve_would_use(keys, tmp_path):
         rows = json.loads(keys("list", "--json", "--store", file)[1])
         assert [row["name"] for row in rows] == [name]
     assert "no store at" in keys("list", "--store", "typo.db")[2]
+
+
+def test_a_url_in_the_wrong_place_does_not_show_its_password(tmp_path):
+    status, _, said = seawall(tmp_path, "usage", "postgresql://me:sesame@127.0.0.1:9/db")
+    assert status == 2 and "postgresql://...@127" in said and "sesame" not in said

@@ -5,9 +5,10 @@ Each module is one subcommand, but for `terminal` and `outputs`.
 
 import io
 import os
+import re
 import sys
 
-from cyclopts import App
+from cyclopts import App, CycloptsError, CycloptsPanel
 
 from seawall_machines.failures.errors import AgentError, first_of
 
@@ -30,10 +31,16 @@ _COMMANDS = {
 }
 
 
+def _without_passwords(error: CycloptsError) -> object:
+    """It would repeat a store's URL that was given without `--store`."""
+    return CycloptsPanel(re.sub(r"://\S*@", "://...@", str(error)))
+
+
 def main() -> None:
     app = App(
         name="seawall",
         help="Keep calls to language models succeeding when providers throttle, hang or fail.",
+        error_formatter=_without_passwords,
         backend=lambda command: run_on_trio(lambda: command),
     )
     for place, (name, summary) in enumerate(_COMMANDS.items()):

@@ -174,5 +174,7 @@ def _success(kind: str, source: Reply | Stream | Embeddings, body: bytes | Event
         "x-seawall-model": _header_value(source.model),
         "x-seawall-endpoint": _header_value(source.endpoint),
     }
-    stamp(headers, source.request_id, None if isinstance(source, Stream) else source.cost)
+    stamp(
+        headers, source.request_id, source.cost if isinstance(source, (Reply, Embeddings)) else None
+    )
     return Response(200, headers, body)

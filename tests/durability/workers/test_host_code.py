@@ -5,9 +5,12 @@ import logging
 
 import anyio
 import pytest
+from msgspec.structs import replace
 
 from seawall import Hooks, JobError, StoreError, create_agent, open_queue
 from seawall.lab import Fail, Provider
+from seawall.stores.jobs import write_of
+from seawall_machines.jobs.job import Move
 from tests.durability.workers.support import echo, reaches, tool_turns, until, working
 from tests.support import config_for, running
 
@@ -77,9 +80,11 @@ async def test_a_job_whose_steps_cannot_be_read_waits_at_no_cost(path, monkeypat
         raise StoreError("disk I/O error")
 
     async with running({"a": Provider(default=echo)}) as runtime, open_queue(path) as queue:
+        job = await queue.get(id := await queue.submit("Go", agent="x"))
+        await queue.store.write([replace(write_of(Move(job)), steps={"earlier": b"1"})])
         monkeypatch.setattr(queue.store, "steps", steps)
         async with working(runtime, queue, {"x": create_agent(runtime)}, max_attempts=1):
-            await reaches(queue, id := await queue.submit("Go", agent="x"), "parked")
+            await reaches(queue, id, "parked")
             monkeypatch.undo()
             assert (await queue.result(id)).text == "Go"
 

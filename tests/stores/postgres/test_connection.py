@@ -3,6 +3,7 @@
 import threading
 import traceback
 from contextlib import closing, suppress
+from pathlib import Path
 
 import anyio
 import psycopg
@@ -67,7 +68,7 @@ async def test_a_refusal_is_one_line_with_its_cause_and_no_password(postgres_ser
     for password, name, cause in (
         ("sesame", "postgres", "password authentication failed"),
         ("open%2Fsesame", "nowhere", 'database "nowhere" does not exist'),
-        ("open%2Fsesame", "postgres", "permission denied for database"),
+        ("open%2Fsesame", "postgres", "database postgres; some tables are yet to be made"),
         ("open%2Fsesame", "old", "must be in UTF8"),
     ):
         place = f"127.0.0.1:{server.port}/{name}"
@@ -260,3 +261,17 @@ async def test_it_follows_a_failover_and_never_settles_on_a_standby(postgres_ser
             new.execute("SELECT pg_promote()")
             await queue.submit("Hi", id="after")
         assert sql(new.url, "SELECT count(*) FROM seawall.jobs") == [(6,)]
+
+
+async def test_the_guides_grants_let_one_role_work_and_another_submit(postgres_server):
+    guide = (Path(__file__).parents[3] / "docs/guides/postgres.md").read_text()
+    grants = guide.partition("```sql")[2].partition("```")[0]
+    postgres_server.execute(f"CREATE ROLE seawall LOGIN; CREATE ROLE app LOGIN; {grants}")
+    own, apps = (postgres_server.url.replace("postgres@", f"{n}@") for n in ("seawall", "app"))
+    async with (
+        running({"a": Provider(default=echo)}, store=own) as runtime,
+        open_queue(own) as queue,
+        working(runtime, queue),
+        open_queue(apps) as theirs,
+    ):
+        assert (await theirs.result(await theirs.submit("Hi"))).text == "Hi"

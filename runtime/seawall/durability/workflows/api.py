@@ -111,6 +111,8 @@ async def receive(timeout: float | None = None, *, topic: str = "") -> Any:
         _check_seconds("timeout", timeout)
     if not isinstance(topic, str):
         raise ValidationError(f"a topic must be a string, not a {type(topic).__name__}")
+    if not topic.isprintable():  # nobody could send to it
+        raise ValidationError(f"a topic must be printable characters, not {topic!r:.80}")
 
     async def make(slot: Slot) -> list[object]:
         """It takes a message only in its turn, and from there nothing can cancel it."""

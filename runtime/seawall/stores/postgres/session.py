@@ -119,6 +119,13 @@ class PostgresSession(Session):
         names = {each: match[1].lower() for each in statements if (match := _CREATED.match(each))}
         if names and self._existing().issuperset(names.values()):
             return
+        try:
+            self._create(statements, names)
+        except psycopg.errors.InsufficientPrivilege as error:
+            advice = "some tables are yet to be made, which needs the right to CREATE"
+            raise psycopg.errors.InsufficientPrivilege(f"{error}; {advice}") from None
+
+    def _create(self, statements: tuple[str, ...], names: Mapping[str, str]) -> None:
         with self.transaction("schema"):
             if not (existing := self._existing()):
                 self.defer("CREATE SCHEMA seawall")
