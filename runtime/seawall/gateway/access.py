@@ -225,9 +225,10 @@ class Access:
 
     def label(self, text: str, headers: Mapping[str, str]) -> str:
         """A client's text as it may be kept. Some name their user by a key, or misplace one."""
+        text = text[: 2 * LONGEST_TEXT].encode(errors="replace").decode()
         if len(text) < SHORTEST_KEY:
             return text
-        text = _STORED_KEY.sub(_MASK, text[: 2 * LONGEST_TEXT])
+        text = _STORED_KEY.sub(_MASK, text)
         for key in _keys_in(headers):
             if key and len(key) >= SHORTEST_KEY:
                 text = text.replace(key, _MASK)

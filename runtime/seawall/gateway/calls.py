@@ -26,6 +26,7 @@ from .event_stream import EventStream
 
 EMBEDDINGS = "embeddings"
 COST_DIGITS = 12
+_COST = f"%.{COST_DIGITS}f"
 
 _OPTION_HEADERS = {
     "request_class": "x-seawall-request-class",
@@ -93,7 +94,7 @@ def stamp(headers: dict[str, str], request_id: str, cost: float | None = None) -
     if request_id:
         headers["x-request-id"] = headers["request-id"] = request_id  # Anthropic's SDK reads that
     if cost is not None:
-        headers["x-seawall-cost"] = f"{cost:.{COST_DIGITS}f}".rstrip("0").rstrip(".")
+        headers["x-seawall-cost"] = (_COST % cost).rstrip("0").rstrip(".")
 
 
 async def respond(

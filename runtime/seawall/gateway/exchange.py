@@ -48,6 +48,7 @@ class Exchange(Struct, eq=False):
     admission: Admission | None = None
     share: Share | None = None
     events: EventStream | None = None
+    is_call: bool = False  # and not a count of tokens
     is_reading: bool = False  # its body
     is_begun: bool = False  # its response
     is_answered: bool = False
@@ -93,6 +94,7 @@ class Exchange(Struct, eq=False):
 
     def concluded(self) -> RequestRecord:
         record = self.record
+        record.duration = self.now() - self.began
         if self.error:
             record.note(self.error)
         elif self.is_abandoned or not self.is_answered:
@@ -132,7 +134,8 @@ class Exchange(Struct, eq=False):
     async def reply(self, response: Response) -> None:
         self.is_begun, self._sent_at, body = True, self.now(), response.body
         self.record.status = response.status
-        stamp(response.headers, self.origin.request_id)
+        if "x-request-id" not in response.headers:  # as a call's own answer has it
+            stamp(response.headers, self.origin.request_id)
         if not isinstance(body, bytes):
             await self._stream(response, body)
         elif len(body) <= _PIECE:

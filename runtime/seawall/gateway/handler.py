@@ -69,8 +69,10 @@ class Handler:
         if not runtime.config.endpoints:
             raise ValidationError("a gateway needs a runtime with a config")
         self._runtime = runtime
-        self._log = RequestLog(log, runtime.spawn)
+        self._tally, self._counting = Tally(), Counting(runtime)
+        self._log = RequestLog(log, self._tally.count)
         self._access = CurrentAccess(runtime, self._log, self._revoke)
+        runtime.spawn(self._log.run)
         self.use_secrets(secrets or [os.urandom(32).hex()])
         self._turns: defaultdict[str | None, Turns] = defaultdict(Turns)
         self._new_scope = running_loop().new_scope
@@ -78,8 +80,6 @@ class Handler:
         self._open: set[Exchange] = set()
         self._unwatched: set[Exchange] = set()
         self._is_patrolling = self._is_leaving = self._is_draining = False
-        self._tally, self._counting = Tally(), Counting(runtime)
-        runtime.subscribe(self._tally.hear)
 
     def use_secrets(self, secrets: Sequence[str]) -> None:
         """Make tags with the first of these, and accept those that any of them made."""
@@ -126,6 +126,7 @@ class Handler:
                 if not (grace and exchange.is_being_read):
                     exchange.stop(ClosedError("the gateway stopped before the call ended"))
             await anyio.sleep(_PATROL)
+        self._log.flush()
 
     async def serve(
         self, exchange: Exchange, following: Callable[[], Awaitable[Exchange | None]] | None = None
@@ -162,7 +163,8 @@ class Handler:
         self._open.remove(exchange)
         self._unwatched.discard(exchange)
         if exchange.record.path not in _ROUTINE or exchange.error:
-            self._log.request(exchange.concluded(), exchange.origin.calls or [], exchange.began)
+            calls = exchange.origin.calls if exchange.is_call else None
+            self._log.request(exchange.concluded(), calls or (), exchange.began)
         exchange.close()
 
     def refuse(self, refusal: Refusal, peer: str | None, exchange: Exchange | None) -> Response:
@@ -173,7 +175,7 @@ class Handler:
         else:
             record = RequestRecord(datetime.now(UTC), new_request_id(), peer, status=refusal.status)
             record.note(refusal)
-            self._log.request(record, [], running_loop().now())
+            self._log.request(record)
         self._tally.refused[refusal.status] += 1
         error = {"type": "error", "error": {"type": "api_error", "message": refusal.message}}
         response = pages.json_page(error, refusal.status or 400)
@@ -265,7 +267,7 @@ class Handler:
         options: Json,
         tenant_scope: TenantScope | None,
     ) -> Response:
-        headers, is_streamed = exchange.headers, body.get("stream")
+        headers, is_streamed, exchange.is_call = exchange.headers, body.get("stream"), True
         if is_streamed or exchange.needs_watching:
             self._watch_soon(exchange)
         if is_codex := is_streamed and route == _RESPONSES and codex.is_sender(headers):
@@ -314,6 +316,7 @@ class Handler:
             return pages.json_page({"status": status}, 200 if status == "ok" else 503)
         if is_read and path in ("/metrics", "/statistics"):
             access.check_operator(headers, exchange.peer)
+            self._log.flush()
             if path == "/metrics":
                 has_keys = self._access.follower.failure is None
                 return metrics_page(self._runtime, self._tally, has_keys, self._log.dropped)

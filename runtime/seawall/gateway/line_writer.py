@@ -3,13 +3,11 @@
 import os
 import select
 import threading
-import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Self
 
 MOST_WAITING = 100_000  # lines; any more are dropped, and counted
-_GATHERING = 0.02  # seconds; a thread that woke for each line would cost more than its request
 _AT_A_TIME = 1000
 _LAST_WRITE = 2.0  # seconds for which a process that is ending waits for the reader
 
@@ -46,8 +44,6 @@ class LineWriter:
 
     def _run(self) -> None:
         while line := self._lines.get():
-            if self._lines.qsize() < _AT_A_TIME:
-                time.sleep(_GATHERING)
             lines = [line, *[self._lines.get() for _ in range(_AT_A_TIME)[: self._lines.qsize()]]]
             self._in_hand = len(lines) - 1  # less the empty one that ends the queue
             self._failed += self._send(lines)

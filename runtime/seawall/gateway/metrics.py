@@ -26,8 +26,8 @@ _BUDGETS = (
 _MODELS = (
     ("failures_total", "Calls for the model that failed.", "failures"),
     ("fallbacks_total", "Calls for the model that another model answered.", "fallbacks"),
-    ("cache_hits_total", "Calls whose answer read from a provider's cache.", "cache_hits"),
-    ("input_tokens_total", "Of the attempts that answered.", "input_tokens"),
+    ("cache_hits_total", "Calls that read from a provider's cache.", "cache_hits"),
+    ("input_tokens_total", "Of every attempt.", "input_tokens"),
     ("cached_tokens_total", "The part of those that a cache gave.", "cached_tokens"),
 )
 
@@ -65,8 +65,8 @@ def _by_model(tally: Tally) -> Iterator[str]:
     for name, meaning, field in _MODELS:
         yield metric(f"model_{name}", meaning, ((who, getattr(use, field)) for who, use in rows))
     durations = [(who, use.durations) for who, use in rows]
-    yield histogram("model_call_seconds", "From a call's start to its end.", durations)
+    yield histogram("model_call_seconds", "From a call's arrival to its end.", durations)
     first_tokens = [(who, use.first_tokens) for who, use in rows]
     yield histogram("model_first_token_seconds", "To a stream's first content.", first_tokens)
     whole = sum((each for _, each in durations), Histogram())
-    yield histogram("call_seconds", "From a call's start to its end.", [({}, whole)])
+    yield histogram("call_seconds", "From a call's arrival to its end.", [({}, whole)])

@@ -3,12 +3,10 @@
 A provider's words may quote a prompt, so a failure is given by its kind alone.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from datetime import UTC, datetime
-from functools import partial
 from operator import attrgetter
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 import anyio
 import msgspec
@@ -26,13 +24,12 @@ from seawall_machines.failures.errors import (
 )
 
 from ..core.calls.origin import Books
-from ..loop import running_loop
 from ..providers.apis.conversation import Untranslatable
 from .calls import COST_DIGITS
 from .refusals import Refusal
 
 _IN_OUR_WORDS = (Refusal, OverloadedError, CircuitOpenError, BudgetError, ClosedError, StoreError)
-_SETTLING = 0.01
+_GATHERING = 0.02  # seconds
 _encode = msgspec.json.Encoder().encode
 
 
@@ -54,8 +51,8 @@ class AttemptRecord(Struct, gc=False):
     input_tokens: int
     output_tokens: int
     cost: float | None
-    status: int | None = None
-    error: str | None = None
+    status: int | None
+    error: str | None
 
 
 class RequestRecord(Struct, gc=False, tag_field="event", tag="request"):
@@ -98,58 +95,118 @@ class RequestRecord(Struct, gc=False, tag_field="event", tag="request"):
             self.reason = "no endpoint's API can take the request as it is"
 
 
+class _Call(Struct, gc=False):
+    """What a record needs of a call, without its prompt. The two lists are the call's own."""
+
+    model: str
+    offset: float
+    first_content: float | None
+    attempts: list[Attempt]
+    leases: Sized
+
+
 class RequestLog:
-    def __init__(self, lines: Lines | None, spawn: Callable[[Any], None]) -> None:
-        self._lines, self._spawn, self._now = lines, spawn, running_loop().now
+    """Records are finished many at a time, which takes a fraction of the CPU of one by one.
+
+    `count` is handed the record of each request that became a call, and that call's model.
+    """
+
+    def __init__(self, lines: Lines | None, count: Callable[[RequestRecord, str], None]) -> None:
+        self._lines, self._count = lines, count
+        self._ended: list[tuple[RequestRecord, list[_Call]]] = []
+        self._settling: list[tuple[RequestRecord, list[_Call]]] = []
+        self._news = anyio.Event()
 
     @property
     def dropped(self) -> int:
         return self._lines.dropped if self._lines else 0
 
     def event(self, name: str, **fields: object) -> None:
+        self.flush()
         if self._lines:
             self._lines.write(event_line(name, **fields))
 
-    def request(self, record: RequestRecord, calls: list[Books], began: float) -> None:
-        if not self._lines:
-            return
-        record.duration = _rounded(self._now() - began)
+    def request(self, record: RequestRecord, calls: Sequence[Books] = (), began: float = 0) -> None:
+        if not self._ended:
+            self._news.set()
+        kept, queue = [], self._ended
         for call in calls:
-            if call.leases:
-                with suppress(ClosedError):
-                    return self._spawn(partial(self._write_later, record, calls, began))
-        self._write(record, calls, began)
+            plan, leases = call.plan, call.leases
+            offset = plan.demand.began - began
+            kept.append(_Call(plan.model, offset, call.first_content, call.attempts, leases))
+            if leases:  # a hedge outlives a caller that has left, and it too may have been billed
+                queue = self._settling
+        queue.append((record, kept))
 
-    async def _write_later(self, record: RequestRecord, calls: list[Books], began: float) -> None:
-        """A hedge outlives a caller that has left, by a moment, and it too may have been billed."""
+    async def run(self) -> None:
         try:
-            while any(call.leases for call in calls):
-                await anyio.sleep(_SETTLING)
-            await anyio.sleep(_SETTLING)
+            while True:
+                if not (self._ended or self._settling):
+                    self._news = anyio.Event()
+                    await self._news.wait()
+                await anyio.sleep(_GATHERING)
+                self.flush()
+                settling, self._settling = self._settling, []
+                for each in settling:
+                    is_open = any(call.leases for call in each[1])
+                    (self._settling if is_open else self._ended).append(each)
         finally:
-            self._write(record, calls, began)
+            self._ended += self._settling
+            self.flush()
 
-    def _write(self, record: RequestRecord, calls: list[Books], began: float) -> None:
-        assert self._lines
-        if calls:
-            _add_calls(record, calls, began)
-        self._lines.write(_encode(record))
+    def flush(self) -> None:
+        ended, self._ended = self._ended, []
+        for record, calls in ended:
+            record.duration = _rounded(record.duration)
+            if calls:
+                _add_calls(record, calls)
+                self._count(record, calls[0].model)
+            if self._lines:
+                self._lines.write(_encode(record))
 
 
-def _add_calls(record: RequestRecord, calls: list[Books], began: float) -> None:
+def _add_calls(record: RequestRecord, calls: list[_Call]) -> None:
     attempts = record.attempts
     for call in calls:
-        offset = call.plan.demand.began - began
-        for attempt in call.attempts:
-            attempts.append(_counted(attempt, offset, record))
         if call.first_content is not None:
-            record.first_token = _rounded(offset + call.first_content)
-    if len(attempts) > 1:
-        attempts.sort(key=attrgetter("started"))
-        record.cost = record.cost and round(record.cost, COST_DIGITS)
-    # It is queued whenever it has no attempt under way.
-    queued, busy_until = 0.0, calls[0].plan.demand.began - began
-    for each in attempts:
+            record.first_token = _rounded(call.offset + call.first_content)
+        for attempt in call.attempts:
+            usage, error = attempt.usage, attempt.error
+            record.input_tokens += usage.input_tokens
+            record.cached_tokens += usage.cached_tokens
+            record.output_tokens += usage.output_tokens
+            record.estimated |= usage.estimated
+            if cost := usage.cost:
+                cost = round(cost, COST_DIGITS)
+            if cost is not None:
+                record.cost = round(record.cost + cost, COST_DIGITS) if record.cost else cost
+            is_sent = attempt.outcome != "skipped"  # or else it is listed as the call ends
+            attempts.append(
+                AttemptRecord(
+                    attempt.endpoint,
+                    attempt.model,
+                    attempt.outcome,
+                    attempt.provider_request_id,
+                    _rounded(call.offset + attempt.started) if is_sent else record.duration,
+                    _rounded(attempt.latency),
+                    usage.input_tokens,
+                    usage.output_tokens,
+                    cost,
+                    error.status if error else None,
+                    error.subtype if error else None,
+                )
+            )
+    if len(attempts) == 1 and record.outcome == "success":
+        record.queued = attempts[0].started
+    else:
+        _add_waits(record)
+
+
+def _add_waits(record: RequestRecord) -> None:
+    """It is queued whenever it has no attempt under way."""
+    record.attempts.sort(key=attrgetter("started"))
+    queued = busy_until = 0.0
+    for each in record.attempts:
         if each.outcome != "skipped":
             queued += max(0.0, each.started - busy_until)
             busy_until = max(busy_until, each.started + each.duration)
@@ -160,35 +217,8 @@ def _add_calls(record: RequestRecord, calls: list[Books], began: float) -> None:
     record.queued = _rounded(queued)
 
 
-def _counted(attempt: Attempt, offset: float, whole: RequestRecord) -> AttemptRecord:
-    usage, cost = attempt.usage, attempt.usage.cost
-    whole.input_tokens += usage.input_tokens
-    whole.cached_tokens += usage.cached_tokens
-    whole.output_tokens += usage.output_tokens
-    whole.estimated |= usage.estimated
-    if cost is not None:
-        cost = round(cost, COST_DIGITS)
-        whole.cost = (whole.cost or 0.0) + cost
-    record = AttemptRecord(
-        attempt.endpoint,
-        attempt.model,
-        attempt.outcome,
-        attempt.provider_request_id,
-        _rounded(offset + attempt.started),
-        _rounded(attempt.latency),
-        usage.input_tokens,
-        usage.output_tokens,
-        cost,
-    )
-    if error := attempt.error:
-        record.status, record.error = error.status, error.subtype
-        if attempt.outcome == "skipped":  # it is listed when the call ends, and has no time
-            record.started = whole.duration
-    return record
-
-
 def _rounded(seconds: float) -> float:
-    return int(seconds * 10_000 + 0.5) / 10_000  # a third of the cost of `round`
+    return int(seconds * 10_000 + 0.5) / 10_000  # `round` takes three times as long
 
 
 def event_line(name: str, **fields: object) -> bytes:

@@ -6,8 +6,8 @@ from msgspec import Struct, field
 
 from seawall_machines.config import Config
 
-from ..core.telemetry.events import CallEnded, Event
 from ..core.telemetry.prometheus import Histogram
+from .request_log import RequestRecord
 
 MAX_TENANTS = 10_000  # with no keys, clients choose the names; any more share one row
 OTHERS = "(others)"
@@ -51,26 +51,26 @@ class Tally:
             self.tenants.setdefault(name, TenantUse())
         return self.tenants[name]
 
-    def hear(self, event: Event) -> None:
-        if type(event) is CallEnded:
-            use, model = self.of(event.tenant), self.models[event.model]
-            use.calls += 1
-            model.durations.observe(event.latency)
-            if event.first_content is not None:
-                model.first_tokens.observe(event.first_content)
-            if event.outcome == "failure":
-                use.failures += 1
-                model.failures += 1
-            elif event.outcome == "cancelled":
-                use.cancelled += 1
-            for attempt in event.attempts:
-                usage = attempt.usage
-                use.input_tokens += usage.input_tokens
-                use.output_tokens += usage.output_tokens
-                if usage.cost is not None and attempt.is_billed:
-                    use.cost = (use.cost or 0.0) + usage.cost
-                if attempt.outcome == "success":
-                    model.fallbacks += attempt.model != event.model
-                    model.cache_hits += usage.cached_tokens > 0
-                    model.input_tokens += usage.input_tokens
-                    model.cached_tokens += usage.cached_tokens
+    def count(self, record: RequestRecord, asked: str) -> None:
+        """A request that became a call to that model, which its record may name by an alias."""
+        use, model = self.of(record.tenant), self.models[asked]
+        use.calls += 1
+        use.input_tokens += record.input_tokens
+        use.output_tokens += record.output_tokens
+        if record.cost is not None:
+            use.cost = (use.cost or 0.0) + record.cost
+        model.durations.observe(record.duration)
+        if record.first_token is not None:
+            model.first_tokens.observe(record.first_token)
+        model.input_tokens += record.input_tokens
+        if record.cached_tokens:
+            model.cache_hits += 1
+            model.cached_tokens += record.cached_tokens
+        if record.outcome == "cancelled":
+            use.cancelled += 1
+        elif record.outcome != "success":
+            use.failures += 1
+            model.failures += 1
+        for attempt in record.attempts:
+            if attempt.model != asked and attempt.outcome == "success":
+                model.fallbacks += 1

@@ -34,7 +34,7 @@ class Chat(Fixable[T]):
         request, self.pin = pin(request, ledger.plan, ledger.supervisor.directory)
         Call.__init__(self, ledger, ChatPayload(request, ledger, self.after_answer == "stream"))
         self.request = request
-        if ledger.user is None:
+        if not ledger.plan.revocation:  # a gateway has already said who it is
             ledger.user = end_user(request.body)
 
     def may_act(self, lease: Lease) -> bool:

@@ -159,7 +159,8 @@ class Batcher:
             options = options | {"timeout": left}
         self._ledgers.append(ledger := self._new_ledger(options, self._splitter.tokens(span)))
         ledger.request_id = self._ledgers[0].request_id
-        ledger.user = ledger.user or end_user(self.fields)
+        if not ledger.plan.revocation:  # a gateway has already said who it is
+            ledger.user = end_user(self.fields)
         texts = self.texts[span.start : span.stop]
         _, (vectors, _) = await Embedding(ledger, self, texts, on_send).run()
         ledger.close("success")

@@ -48,7 +48,7 @@ current_origin: ContextVar[Origin | None] = ContextVar("seawall_origin", default
 
 
 def new_request_id() -> str:
-    return f"req_{_ids.randbytes(12).hex()}"
+    return f"req_{_ids.getrandbits(96):024x}"
 
 
 def end_user(body: Mapping[str, Any]) -> str | None:
