@@ -279,6 +279,7 @@ async def test_a_loop_of_calls_is_bounded_even_if_it_catches_everything(path):
         (lambda: step(receive), "not inside a step"),
         (lambda: step(5), "takes a function"),
         (lambda: seawall.sleep(-1), "number of seconds"),
+        (lambda: receive(topic="a\0b"), "printable"),
         (lambda: seawall.job_result("stranger"), "not an id that start_job gave"),
         (lambda: seawall.restart(""), "prompt is empty"),
         (lambda: step(exit, 3), "SystemExit"),
