@@ -226,8 +226,7 @@ def _why_none(tenant: str | None, name: str | None, found: list[StoredKey]) -> s
 def _row(key: StoredKey, now: float) -> dict[str, Any]:
     if key.is_damaged:
         return dict.fromkeys(_COLUMNS) | {"hint": key.hint, "state": "damaged"}
-    state = "live" if key.is_live(now) else "expired" if key.revoked is None else "revoked"
-    times = map(_moment, (key.created, key.expires, key.revoked))
+    state, times = key.state(now), map(_moment, (key.created, key.expires, key.revoked))
     return dict(zip(_COLUMNS, (key.tenant, key.name, key.hint, state, *times), strict=True))
 
 

@@ -51,7 +51,7 @@ class Bookkeeper:
     def __init__(self, supervisor: Supervisor, store: str, is_chosen: bool) -> None:
         self._supervisor, self._tenants = supervisor, supervisor.tenants
         self._timers = supervisor.timers
-        self._url, self._is_chosen = store, is_chosen
+        self.url, self._is_chosen = store, is_chosen
         self._store: SpendingStore | None = None
         self._member, self._number = secrets.token_hex(8), 0
         self._tally = Tally()
@@ -75,7 +75,7 @@ class Bookkeeper:
         if self._store:
             return
         if self._opened is None:
-            store = open_store(self._url)
+            store = open_store(self.url)
             if not (self._is_chosen or store.exists()):
                 make_room(store.url)
             self._opened, self._failure = anyio.Event(), None

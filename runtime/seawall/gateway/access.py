@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from ipaddress import ip_address
 from math import inf
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,7 +18,7 @@ from seawall_machines.failures.errors import ValidationError
 from ..core.config.loading import key_faults
 from ..providers.apis.codec import Json
 from ..providers.apis.references import Names
-from ..stores.keys import PREFIX, StoredKey, digest_of
+from ..stores.keys import PREFIX, KeyState, StoredKey, digest_of
 from .labels import LONGEST_TEXT, TAGS, tags_in
 from .refusals import Refusal
 
@@ -30,7 +30,6 @@ _OPTION_HEADERS = frozenset(
     ("x-seawall-request-class", "x-seawall-tenant", TAGS, *_SESSION_HEADERS)
 )
 
-KeyState = Literal["live", "expired", "revoked"]
 _WHY_DEAD: dict[KeyState, str] = {
     "live": "this key's tenant is not in the gateway's config",
     "expired": "this key has expired",
@@ -156,7 +155,7 @@ class Access:
         names = {key.tenant for key in keys} & listed.keys()
         callers = {name: self._caller(name, listed[name]) for name in names}
         for key in keys:
-            state = self.states[key.digest] = _state_of(key, now)
+            state = self.states[key.digest] = key.state(now)
             if state == "live" and key.expires is not None:
                 self.expires_at = min(self.expires_at, key.expires)
             if state == "live" and key.tenant in callers:
@@ -264,10 +263,6 @@ class Access:
             self._check_is_open(peer)
         elif self._operator not in [digest_of(key) for key in _keys_in(headers) if key]:
             raise Refusal(401, "this path needs the key in `operator_key_env` under [gateway]")
-
-
-def _state_of(key: StoredKey, now: float) -> KeyState:
-    return "live" if key.is_live(now) else "expired" if key.revoked is None else "revoked"
 
 
 def _keys_in(headers: Mapping[str, str]) -> tuple[str | None, str | None]:

@@ -10,7 +10,7 @@ import anyio
 
 from seawall_machines.failures.errors import ValidationError
 
-from ..core.calls.runtime import Runtime, after_reload, store_of
+from ..core.calls.runtime import Runtime, after_reload, bookkeeper_of
 from ..stores.keys import KeyFollower, StoredKey
 from .access import Access
 from .refusals import Refusal
@@ -31,7 +31,7 @@ class CurrentAccess:
         self._config = runtime.config  # the last that was logged
         self.latest = Access(runtime.config, None)
         self.keys: list[StoredKey] | None = None  # until the store has answered
-        self.follower = KeyFollower(store_of(runtime), self._use)
+        self.follower = KeyFollower(bookkeeper_of(runtime).url, self._use)
         self._is_timing = False
         runtime.spawn(self.follower.run)
         after_reload(runtime, self._reloaded)

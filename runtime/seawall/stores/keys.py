@@ -10,7 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from hashlib import sha256
-from typing import Annotated
+from typing import Annotated, Literal
 
 import anyio
 import msgspec
@@ -31,6 +31,8 @@ LATEST = 253_370_764_800.0  # the start of the year 9999
 _POLL = 0.2
 _SLOW = 3.0  # a look that takes longer counts as failed, though it goes on
 _NO_DIGEST = "0" * 64
+
+KeyState = Literal["live", "expired", "revoked"]
 
 
 class StoredKey(Struct, frozen=True):
@@ -54,6 +56,9 @@ class StoredKey(Struct, frozen=True):
 
     def is_live(self, now: float) -> bool:
         return self.revoked is None and (self.expires is None or now < self.expires)
+
+    def state(self, now: float) -> KeyState:
+        return "live" if self.is_live(now) else "expired" if self.revoked is None else "revoked"
 
 
 Keys = dict[str, StoredKey]  # by digest

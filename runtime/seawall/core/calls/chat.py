@@ -22,7 +22,6 @@ from ..actors.lease import Lease
 from .call import Call
 from .fixing import Fixable
 from .ledger import Ledger
-from .origin import end_user
 from .payload import ChatPayload
 from .pinning import may_act, pin
 
@@ -34,8 +33,7 @@ class Chat(Fixable[T]):
         request, self.pin = pin(request, ledger.plan, ledger.supervisor.directory)
         Call.__init__(self, ledger, ChatPayload(request, ledger, self.after_answer == "stream"))
         self.request = request
-        if not ledger.plan.revocation:  # a gateway has already said who it is
-            ledger.user = end_user(request.body)
+        ledger.note_user(request.body)
 
     def may_act(self, lease: Lease) -> bool:
         return may_act(self.request, lease.actor.state.config)

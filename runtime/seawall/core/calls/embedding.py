@@ -28,7 +28,6 @@ from ..actors.supervisor import Supervisor
 from .fixing import Fixable
 from .ledger import NO_USAGE, Ledger
 from .options import CallKeywords
-from .origin import end_user
 
 _MOST_OPEN = 32  # requests of one call
 
@@ -159,8 +158,7 @@ class Batcher:
             options = options | {"timeout": left}
         self._ledgers.append(ledger := self._new_ledger(options, self._splitter.tokens(span)))
         ledger.request_id = self._ledgers[0].request_id
-        if not ledger.plan.revocation:  # a gateway has already said who it is
-            ledger.user = end_user(self.fields)
+        ledger.note_user(self.fields)
         texts = self.texts[span.start : span.stop]
         _, (vectors, _) = await Embedding(ledger, self, texts, on_send).run()
         ledger.close("success")

@@ -1,7 +1,8 @@
 """One call's books: the leases that it has, and the record of how each ended."""
 
+from collections.abc import Mapping
 from math import inf
-from typing import Literal
+from typing import Any, Literal
 
 import anyio
 from msgspec.structs import replace
@@ -23,7 +24,7 @@ from ..telemetry.events import CallEnded
 from ..telemetry.otel import is_traced
 from .hooks import HasHooks, notify_to_the_end
 from .options import CallKeywords
-from .origin import current_origin, new_request_id
+from .origin import current_origin, end_user, new_request_id
 from .scope import current_scope
 
 NO_USAGE = Usage()
@@ -75,6 +76,10 @@ class Ledger:
         self.tags = tags
         self.leases: list[Lease] = []  # waiting or held, oldest first
         self.attempts: list[Attempt] = []
+
+    def note_user(self, body: Mapping[str, Any]) -> None:
+        if not self.plan.revocation:  # or else a gateway has already said who it is
+            self.user = end_user(body)
 
     # Giving a lease back never waits, so nothing can cancel it.
 

@@ -80,14 +80,8 @@ class Runtime:
     """What makes calls, made by `open_runtime`. Any task on its event loop may use it."""
 
     def __init__(
-        self,
-        supervisor: Supervisor,
-        hooks: Hooks,
-        has_config: bool,
-        bookkeeper: Bookkeeper,
-        store: str,
+        self, supervisor: Supervisor, hooks: Hooks, has_config: bool, bookkeeper: Bookkeeper
     ) -> None:
-        self._store = store
         self._bookkeeper = bookkeeper
         self._hooks = hooks
         self._supervisor = supervisor
@@ -429,11 +423,6 @@ def accounts_of(runtime: Runtime) -> frozenset[str]:
     return runtime._supervisor.directory.accounts
 
 
-def store_of(runtime: Runtime) -> str:
-    """The URL of its store, whether that was named or is the default."""
-    return runtime._store
-
-
 def bookkeeper_of(runtime: Runtime) -> Bookkeeper:
     return runtime._bookkeeper
 
@@ -522,7 +511,7 @@ async def _opened(
                     await fleet.join()
                 if is_named or has_budgets(loaded):
                     await bookkeeper.open()
-                yield Runtime(supervisor, hooks or Hooks(), config is not None, bookkeeper, store)
+                yield Runtime(supervisor, hooks or Hooks(), config is not None, bookkeeper)
                 if fleet:
                     await fleet.leave()
             finally:
